@@ -1,0 +1,1 @@
+"""Pretrain vision transformers as masked autoencoders."""

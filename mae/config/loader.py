@@ -1,0 +1,135 @@
+"""Turn a preset or a YAML file, and key=value overrides, into a checked `Config`."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from mae.config.checks import check
+from mae.config.keys import flatten, public_settings, settings_of
+from mae.config.schema import Config
+from mae.errors import UserError, require
+
+_HERE = Path(__file__).parent
+PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"  # wheel, else checkout
+_KEYS = list(settings_of(Config()))
+_NULL = ("", "~", "null", "Null", "NULL", "None")
+
+
+def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    path = _locate(source, Path())
+    settings = _read_with_bases(path, ())
+    if path.name == "config.yaml" and path.with_name("metrics.jsonl").exists():
+        settings["run.dir"] = str(path.parent)  # a run folder that was moved or copied resumes where it now is
+    settings = _layered(settings, dict(map(_parse_override, overrides)))
+    settings["run.dir"] = str(Path(settings.get("run.dir") or f"runs/{path.stem}").expanduser().resolve())
+    return from_settings(settings)
+
+
+def from_settings(settings: Mapping[str, Any]) -> Config:
+    """A config from dotted keys. Each value is converted to the type that the schema gives its key."""
+    merged = OmegaConf.structured(Config)
+    for key, value in settings.items():
+        if key not in _KEYS:
+            raise UserError(f"Unknown setting {key}. Did you mean {_nearest_key(key)}?")
+        require(value != "???", f"{key} is still the placeholder ???. Give it a value.")
+        tree = _escaped([value, value] if key == "data.image_size" and isinstance(value, str | int) else value)
+        for name in reversed(key.split(".")):
+            tree = {name: tree}
+        try:
+            merged = OmegaConf.unsafe_merge(merged, tree)
+        except OmegaConfBaseException as error:
+            reason = str(error).splitlines()[0]
+            if "TupleConfig" in reason:
+                reason = "it takes a list of the right length, in square brackets"
+            raise UserError(f"{key} cannot be {value!r}: {reason}.") from None
+    config = cast(Config, OmegaConf.to_object(merged))
+    check(config)
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(public_settings(config), sort_keys=False, allow_unicode=True, width=120)
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text for the schema to convert, so that `1e-4` is a number and a name such as `no` is not."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if not node.style and node.value in _NULL else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _locate(source: str, folder: Path) -> Path:
+    for path in (folder / Path(source).expanduser(), PRESETS / f"{source}.yaml"):
+        if path.is_file():
+            return path.resolve()
+    raise UserError(f"{source} is neither a YAML file nor a preset. The presets are {', '.join(preset_names())}.")
+
+
+def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    require(path not in children, f"{path} builds on itself. Remove one `base:` from the circle.")
+    tree = _parse(path.read_bytes(), str(path)) or {}
+    require(isinstance(tree, dict), f"{path} must hold settings as `key: value` lines.")
+    base = tree.pop("base", None)
+    inherited = _read_with_bases(_locate(str(base), path.parent), (*children, path)) if base else {}
+    # A group whose lines are all commented out reads as null.
+    own = {key: value for key, value in flatten(tree).items() if value is not None or not _members(key)}
+    return _layered(inherited, own)
+
+
+def _layered(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """`upper` wins. Steps win over epochs given beside them, but not over epochs given later."""
+    return lower | ({"train.steps": None} if "train.epochs" in upper else {}) | upper
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    require(equals, f"Expected key=value, not {override!r}. Quote a glob or brace pattern to keep it from the shell.")
+    if text.startswith("[") and text.endswith("]"):
+        return key, _parse(text, override)
+    return key, None if text in _NULL else text
+
+
+def _parse(document: bytes | str, origin: str) -> Any:
+    try:
+        return yaml.load(document, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise UserError(f"{origin}, line {line}, is not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise UserError(f"{origin} is not YAML text. Save it as UTF-8.") from None
+
+
+def _escaped(value: Any) -> Any:
+    """Keep OmegaConf from reading `${NAME}` in a user's text as its own syntax."""
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _members(group: str) -> list[str]:
+    return [key for key in _KEYS if key.startswith(f"{group}.")]
+
+
+def _nearest_key(key: str) -> str:
+    def last_name(dotted: str) -> str:
+        return dotted.rpartition(".")[2]
+
+    candidates: Iterable[str] = _members(key) or [known for known in _KEYS if last_name(known) == last_name(key)]
+    return difflib.get_close_matches(key, candidates or _KEYS, n=1, cutoff=0)[0]

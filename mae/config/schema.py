@@ -1,0 +1,180 @@
+"""Every setting, with its default and its meaning. Defaults are the paper's ViT-B recipe.
+
+`docs/settings.md` is generated from this file.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+PixelType = Literal["uint8", "uint16", "int16", "float32"]
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: str | None = None
+    """A folder of images, a folder of shards, one shard, a glob or a brace pattern."""
+    val: str | None = None
+    """Held-out data, in the same forms. Unset: `holdout` samples of `train`."""
+    holdout: int | None = None
+    """Samples of `train` kept for validation when `val` is unset. Unset: 5%, at most 1,000, and none of under 128."""
+    image_size: tuple[int, int] = (224, 224)
+    """One number, or [height, width]."""
+    bands: tuple[int, ...] | None = None
+    """The bands to use, counted from 1, such as [4, 3, 2]. Unset: all."""
+    mean: tuple[float, ...] | None = None
+    """One for each band used: on a 0 to 1 scale for 8-bit images, otherwise in stored units. Unset: measured."""
+    std: tuple[float, ...] | None = None
+    """As `mean`."""
+    file_bands: int | None = None
+    """How many bands the files hold. Unset: read from the data."""
+    dtype: PixelType | None = None
+    """The type in which pixels travel to the device: uint8, uint16, int16 or float32. Unset: read from the data."""
+    crop_scale: tuple[float, float] = (0.2, 1.0)
+    """The least and greatest share of an image's area that a training crop covers."""
+    flip: bool = True
+    """Mirror half of the training crops."""
+    eval_crop: float = 0.875
+    """The share of an image's side that the central evaluation crop covers."""
+    max_unreadable: float = 0.2
+    """The run stops when a greater share of the samples drawn cannot be decoded."""
+    lanes: int | None = None
+    """Spans of shards, each filling a fixed block of every batch. Unset: 1 for local data, up to 16 for remote."""
+    window: int | None = None
+    """Shards within which a lane shuffles; 0 means all. Unset: all for local data, up to 8 for remote."""
+    cache_dir: str | None = None
+    """Where each node keeps remote and compressed shards, unpacked. Unset: in the system's temporary folder."""
+    cache_gb: float = 50
+    """The limit on that cache."""
+    workers: int | None = None
+    """Loader processes for each rank. Unset: a GPU's share of the cores, at most 16; an eighth of them on a CPU."""
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    patch_size: int = 16
+    """The side of a patch, in pixels."""
+    width: int = 768
+    """The encoder's token size."""
+    depth: int = 12
+    """Encoder blocks."""
+    heads: int = 12
+    """Attention heads in each encoder block."""
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    width: int = 512
+    """The decoder's token size."""
+    depth: int = 8
+    """Decoder blocks."""
+    heads: int = 16
+    """Attention heads in each decoder block."""
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    name: Literal["mae"] = "mae"
+    """The pretraining objective."""
+    mask_ratio: float = 0.75
+    """The share of patches hidden from the encoder."""
+    norm_pix: bool = True
+    """Predict each patch normalised by its own mean and variance."""
+    decoder: DecoderConfig = field(default_factory=DecoderConfig)
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    name: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    base_lr: float = 1.5e-4
+    """The peak learning rate is `base_lr` × batch size / 256."""
+    betas: tuple[float, float] = (0.9, 0.95)
+    """Decay rates of AdamW's two moments."""
+    weight_decay: float = 0.05
+    """On everything but biases and norms."""
+    warmup: float = 0.05
+    """The share of the run over which the rate climbs; a cosine then takes it to zero."""
+    clip: float | None = None
+    """The greatest gradient norm. Unset: no clipping."""
+    max_skipped: int = 25
+    """The run stops after this many non-finite steps in a row."""
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    batch_size: int = 4096
+    """Images in one optimizer step, over all ranks."""
+    micro_batch_size: int = 128
+    """The most images that one rank runs at once. Accumulation is derived from it."""
+    epochs: float = 800
+    """The length of the run; may be fractional."""
+    steps: int | None = None
+    """The length of the run in optimizer steps. Wins over `epochs`."""
+    precision: Precision = "auto"
+    """bf16, fp16 or fp32. auto: the launcher's choice, else bf16 where it is native, fp16 on older GPUs, or fp32."""
+    compile: bool = True
+    """Use `torch.compile`, on CUDA and CPU."""
+    deterministic: bool = False
+    """Use deterministic kernels only, which a bitwise resume on a GPU needs. CPU kernels always are."""
+    seed: int = 0
+    """Decides the initial weights, the order of samples, crops and masks."""
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str | None = None
+    """The run folder. Unset: `runs/` and the name of the preset or file."""
+    log_every: int = 20
+    """Steps between rows of training metrics."""
+    eval_every: int = 2000
+    """Steps between held-out losses and pictures. The last step always has them; 0 means no others."""
+    max_minutes: float | None = None
+    """Save and stop after this long. The same command goes on from there."""
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: int | None = None
+    """Save at multiples of this step."""
+    every_minutes: float | None = 15
+    """Save when this long has passed since the last save."""
+    keep: int = 2
+    """How many of the newest checkpoints stay."""
+    buffer_gb: float = 8
+    """Host memory for state that waits to be written. Training pauses for the part that does not fit."""
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """online, offline or disabled. auto: `WANDB_MODE` if set, else online with a key and offline without."""
+    project: str = "mae"
+    """The W&B project."""
+    entity: str | None = None
+    """The W&B team or user. Unset: the key's default."""
+    name: str | None = None
+    """The run's name in W&B. Unset: the run folder's name."""
+
+
+@dataclass(frozen=True)
+class Config:
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Patches down and across an image."""
+        height, width = self.data.image_size
+        return height // self.model.patch_size, width // self.model.patch_size
+
+    @property
+    def visible_patches(self) -> int:
+        return int(math.prod(self.grid) * (1 - self.objective.mask_ratio))

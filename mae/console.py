@@ -1,0 +1,31 @@
+"""The terminal: messages and progress bars share one console, so that they never garble each other."""
+
+import os
+from collections.abc import Iterable
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+from mae.redaction import redact_urls
+
+Item = TypeVar("Item")
+
+# File names and settings are printed as they are, never read as markup.
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def is_first_rank() -> bool:
+    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    """Tell the user once, however many ranks come this way."""
+    if is_first_rank():
+        console.print(redact_urls(message).encode(errors="backslashreplace").decode())
+
+
+def with_progress(items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
+    if not (console.is_terminal and is_first_rank()):
+        return items
+    return track(items, description, total, console=console, transient=True)
