@@ -1,0 +1,111 @@
+"""Where each sample lies in a plain tar. Members group into samples by webdataset's rules."""
+
+import itertools
+import os
+import re
+import struct
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from webdataset.tariterators import base_plus_ext
+
+from mae.data.cache import digest, home_cache
+from mae.data.decode import IMAGE_EXTENSIONS
+from mae.data.sources import is_clutter, is_image
+from mae.files import replacing
+
+FORMAT_VERSION = 1
+_ROW = struct.Struct("<4q")
+_METADATA_MEMBER = re.compile(r"__[^/]*__($|/)")
+_DIGESTED_SAMPLES = 8
+
+
+class Row(NamedTuple):
+    """Byte offsets of one sample: all its members, and its image's data."""
+
+    start: int
+    stop: int
+    image_start: int
+    image_size: int
+
+
+class Summary(NamedTuple):
+    samples: int
+    size: int  # bytes, unpacked
+    digest: str  # of the members' names, sizes and places, and of a few images; also names the file of rows
+
+
+def index_folder() -> Path:
+    return home_cache() / f"index-v{FORMAT_VERSION}"
+
+
+def rows_path(shard_digest: str) -> Path:
+    return index_folder() / f"{shard_digest}.rows"
+
+
+def read_row(path: str, number: int) -> Row:
+    return Row(*_ROW.unpack(read_range(path, number * _ROW.size, _ROW.size)))
+
+
+def read_range(path: str | Path, start: int, size: int) -> bytes:
+    """No file stays open between reads, so any number of shards fits the limit on descriptors."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = os.pread(descriptor, size, start)
+    finally:
+        os.close(descriptor)
+    if len(data) < size:
+        raise OSError(f"{path} is shorter than when it was indexed")
+    return data
+
+
+def build_index(path: Path) -> Summary:
+    """Scan a tar and store its rows. Raises `tarfile.ReadError` if it is not a whole tar."""
+    rows, names = [], []
+    with tarfile.open(path, "r:") as tar:
+        for members in samples_in(tar):
+            if image := image_member(members):
+                stop = members[-1].offset_data + members[-1].size
+                rows.append(Row(members[0].offset, stop, image.offset_data, image.size))
+                names.append(image.name)
+        end = tar.offset
+    # tarfile takes a cut at or inside a header, or a damaged header, for the end of the archive.
+    with path.open("rb") as file:
+        file.seek(end)
+        tail = file.read(2 * tarfile.RECORDSIZE)
+    if len(tail) < tarfile.BLOCKSIZE or any(tail):
+        raise tarfile.ReadError(f"it breaks off after {len(rows)} samples")
+
+    spread = rows[:: len(rows) // _DIGESTED_SAMPLES + 1]
+    contents = [read_range(path, row.image_start, min(row.image_size, 1 << 16)) for row in spread]
+    table = b"".join(_ROW.pack(*row) for row in rows)
+    summary = Summary(len(rows), path.stat().st_size, digest(names, table, contents))
+    with replacing(rows_path(summary.digest)) as scratch:
+        scratch.write_bytes(table)
+    return summary
+
+
+def samples_in(tar: tarfile.TarFile) -> Iterator[list[tarfile.TarInfo]]:
+    """Runs of members whose names agree up to the first dot."""
+    files = (
+        member
+        for member in tar
+        if member.isreg()
+        and not _METADATA_MEMBER.match(member.name)
+        and not any(part not in (".", "..") and is_clutter(part) for part in member.name.split("/"))
+    )
+    for key, members in itertools.groupby(files, lambda member: base_plus_ext(member.name)[0]):
+        if key is not None:
+            yield list(members)
+
+
+def image_member(members: list[tarfile.TarInfo]) -> tarfile.TarInfo | None:
+    """A sample's image: `x.jpg` before `x.mask.png`, and either before `x.npy`, which may be an embedding."""
+
+    def rank(member: tarfile.TarInfo) -> tuple[bool, bool]:
+        extension = base_plus_ext(member.name)[1].lower()
+        return extension.endswith("npy"), extension not in IMAGE_EXTENSIONS
+
+    return min((member for member in members if is_image(member.name)), key=rank, default=None)

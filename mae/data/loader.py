@@ -1,0 +1,124 @@
+"""Micro-batches as a function of their number, built ahead by worker processes."""
+
+import math
+from collections.abc import Callable, Generator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from mae.batch import Batch, BatchSplit
+from mae.config.schema import Config, DataConfig
+from mae.data.dataset import Dataset
+from mae.data.decode import Undecodable, decode
+from mae.data.hashing import Integers, Purpose, hashed, uniform
+from mae.data.order import Order
+from mae.data.transforms import DRAWS, evaluation_view, training_view
+from mae.data.workers import cores_per_rank, in_workers
+from mae.errors import UserError
+
+_NEARBY_ATTEMPTS = 8  # replacements come first from the same shard, which is already on this node
+_ATTEMPTS = 200
+
+
+class TrainingLoader:
+    def __init__(self, dataset: Dataset, config: Config, split: BatchSplit, device: torch.device) -> None:
+        self.dataset, self.config, self.split, self.device = dataset, config.data, split, device
+        self.seed = config.train.seed
+        self.order = Order(dataset.counts, split.batch_size, self.seed, config.data.lanes or 1, config.data.window or 0)
+
+    def batches(self, first_step: int, steps: int) -> Generator[Batch, None, None]:
+        """This rank's micro-batches from `first_step` on. Starting late costs nothing."""
+        numbers = range(first_step * self.split.accumulation, steps * self.split.accumulation)
+        return _ahead(self.build, numbers, self.config, self.device)
+
+    def build(self, number: int) -> Batch:
+        step, micro_step = divmod(number, self.split.accumulation)
+        slots, is_real = self.split.micro_slots(micro_step)
+        first = step * self.split.batch_size
+        positions = first + slots
+        if self.config.window and self.split.slots:
+            self.dataset.store.prefetch(self.order.upcoming(first + np.array(self.split.slots)))
+
+        shards, rows = self.order.samples(positions)
+        draws = uniform(self.seed, Purpose.CROP, positions[:, None], np.arange(DRAWS)).tolist()
+        images, unreadable = _empty_images(len(slots), self.config), []
+        for slot, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
+            try:
+                images[slot] = self._view(shard, row, draws[slot])
+            except Undecodable as reason:
+                images[slot] = self._replacement(shard, int(positions[slot]), draws[slot])
+                unreadable += [f"{self.dataset.name(shard, row)}: {reason}"] * int(is_real[slot])
+        return _batch(images, hashed(self.seed, Purpose.MASK, positions), is_real, unreadable)
+
+    def _view(self, shard: int, row: int, draws: list[float]) -> Tensor:
+        return training_view(decode(self.dataset.read(shard, row)), self.config, draws)
+
+    def _replacement(self, shard: int, position: int, draws: list[float]) -> Tensor:
+        for attempt, choice in enumerate(hashed(self.seed, Purpose.REPLACEMENT, position, np.arange(_ATTEMPTS))):
+            if attempt < _NEARBY_ATTEMPTS:
+                row = int(choice % self.dataset.counts[shard])
+            else:
+                shard, row = map(int, self.dataset.locate(choice % len(self.dataset)))
+            try:
+                return self._view(shard, row, draws)
+            except Undecodable as error:
+                reason = str(error)
+        raise UserError(
+            f"{_ATTEMPTS} samples in a row are unreadable, the last {self.dataset.name(shard, row)}: {reason}"
+        )
+
+
+class EvaluationLoader:
+    """Every sample once, in stored order, with a mask that depends on its number alone."""
+
+    def __init__(self, dataset: Dataset, config: DataConfig, split: BatchSplit, device: torch.device) -> None:
+        self.dataset, self.config, self.device = dataset, config, device
+        self.split = BatchSplit(len(dataset), split.micro_limit, split.rank, split.world_size)
+
+    def batches(self) -> Generator[Batch, None, None]:
+        """This rank's share. All ranks get equally many batches."""
+        return _ahead(self._share, range(self.split.accumulation), self.config, self.device)
+
+    def examples(self, count: int) -> Batch:
+        """A few samples from all over the set, the same on every rank."""
+        numbers = np.arange(0, len(self.dataset), math.ceil(len(self.dataset) / count))
+        return self._build(numbers, np.ones(len(numbers), bool))
+
+    def _share(self, number: int) -> Batch:
+        return self._build(*self.split.micro_slots(number))
+
+    def _build(self, numbers: Integers, is_real: np.ndarray) -> Batch:
+        images, unreadable = _empty_images(len(numbers), self.config), []
+        shards, rows = self.dataset.locate(numbers)
+        for slot, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
+            try:
+                images[slot] = evaluation_view(decode(self.dataset.read(shard, row)), self.config)
+            except Undecodable as reason:  # left out: a replacement would count another sample twice
+                unreadable += [f"{self.dataset.name(shard, row)}: {reason}"] * int(is_real[slot])
+                images[slot], is_real[slot] = 0, False
+        return _batch(images, hashed(Purpose.EVALUATION, numbers), is_real, unreadable)
+
+
+def _ahead(
+    build: Callable[[int], Batch], numbers: range, config: DataConfig, device: torch.device
+) -> Generator[Batch, None, None]:
+    workers = config.workers
+    if workers is None and device.type == "cpu":
+        workers = cores_per_rank() // 8  # the model needs the rest
+    return in_workers(build, numbers, workers, pin_memory=device.type == "cuda")
+
+
+def _empty_images(count: int, config: DataConfig) -> Tensor:
+    """[count, bands, height, width], with bands adjacent in memory, as decoders give them and patches want them."""
+    shape = (count, *config.image_size, len(config.bands or ()))
+    images = torch.empty(shape, dtype=getattr(torch, str(config.dtype)))
+    if get_worker_info():
+        images.share_memory_()  # filled in place, so sending it copies nothing
+    return images.permute(0, 3, 1, 2)
+
+
+def _batch(images: Tensor, seeds: Integers, is_real: np.ndarray, unreadable: list[str]) -> Batch:
+    inputs = {"images": images, "seeds": torch.from_numpy(seeds)}
+    return Batch(inputs, torch.from_numpy(is_real).float(), tuple(unreadable))

@@ -1,0 +1,91 @@
+"""From the `data` settings to a training set, a held-out set, and the same settings with nothing left open."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from mae.config.schema import DataConfig
+from mae.console import say
+from mae.data.cache import digest
+from mae.data.dataset import Dataset, open_dataset
+from mae.data.remote import is_remote
+from mae.data.shards import Shards
+from mae.data.sources import Source, absolute, find
+from mae.data.staging import needs_staging
+from mae.data.statistics import describe_pixels
+from mae.errors import UserError, require
+from mae.ranks import Ranks
+from mae.redaction import redact
+
+_MAX_LANES, _MAX_WINDOW = 16, 8
+_SHARDS_PER_LANE = 4  # at least: a shard that straddles two lanes is fetched twice
+
+
+class Data(NamedTuple):
+    train: Dataset
+    val: Dataset | None
+    config: DataConfig
+    fingerprint: str
+
+
+def find_sources(config: DataConfig) -> tuple[Source, Source | None]:
+    """The training and the held-out files. Those of `val` are not trained on, even if they lie within `train`."""
+    if config.train is None:
+        raise UserError("data.train is not set. Add data.train=PATH: a folder of images, or shards.")
+    train, val = find(config.train), find(config.val) if config.val else None
+    if val is None:
+        return train, None
+    held = {*val.shards, *val.images}
+    rest = Source(*([file for file in files if file not in held] for files in train))
+    if not any(rest):
+        say("data.val holds all of data.train, so val/loss is not a held-out loss.")
+        return train, val
+    if rest != train:
+        say("data.val lies within data.train, and is left out of training.")
+    return rest, val
+
+
+def prepare_data(sources: tuple[Source, Source | None], config: DataConfig, ranks: Ranks) -> Data:
+    train, val = (source and open_dataset(source, config, ranks) for source in sources)
+    assert train is not None
+    fingerprint = digest(train.store.fingerprint, val and val.store.fingerprint)
+    _report_empty_shards(train)
+
+    holdout = 0 if val else _holdout(len(train), config)
+    if holdout:
+        train, val = train.split(holdout)
+        say(f"No data.val: {holdout:,} samples are held out of training.")
+    elif not val:
+        say("No data.val, and none held out: there will be no held-out loss.")
+
+    config = replace(
+        config, train=absolute(str(config.train)), val=config.val and absolute(config.val), holdout=holdout
+    )
+    config = ranks.from_first(lambda: describe_pixels(train, _with_order(train, config)))
+    return Data(train, val, config, fingerprint)
+
+
+def _holdout(samples: int, config: DataConfig) -> int:
+    if config.holdout is None:
+        return min(samples // 20, 1000) if samples >= 128 else 0
+    require(config.holdout < samples, f"data.holdout={config.holdout} leaves none of {samples} samples to train on.")
+    return config.holdout
+
+
+def _report_empty_shards(dataset: Dataset) -> None:
+    if isinstance(dataset.store, Shards) and (empty := (dataset.counts == 0).nonzero()[0]).size:
+        say(f"{empty.size} shards hold no images, such as {redact(dataset.store.locations[empty[0]])}.")
+
+
+def _with_order(dataset: Dataset, config: DataConfig) -> DataConfig:
+    """A full shuffle where every shard can be at hand, else lanes and windows that fit the cache."""
+    lanes, window = 1, 0
+    if isinstance(shards := dataset.store, Shards) and None in (config.lanes, config.window):
+        sizes = [summary.size for summary in shards.summaries]
+        limit = shards.cache.limit
+        if any(map(is_remote, shards.locations)) or (sum(sizes) > limit and any(map(needs_staging, shards.locations))):
+            room = limit // (2 * max(sizes))  # windows in use, and as many fetched ahead
+            require(room, f"The cache must hold two shards of {max(sizes) / 1e9:.3g} GB. Raise data.cache_gb.")
+            most = max(1, min(_MAX_LANES, len(sizes) // _SHARDS_PER_LANE, room))
+            lanes = config.lanes or 1 << (most.bit_length() - 1)  # a power of two, which common node counts divide
+            window = max(1, min(_MAX_WINDOW, room // lanes))
+    return replace(config, lanes=config.lanes or lanes, window=window if config.window is None else config.window)

@@ -1,0 +1,137 @@
+"""Random access to the samples of WebDataset shards, local or remote, plain or gzipped."""
+
+import json
+import tarfile
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from mae.console import say, with_progress
+from mae.data.cache import ShardCache, digest
+from mae.data.index import Row, Summary, index_folder, read_range, read_row, rows_path, samples_in
+from mae.data.remote import is_remote, retrying, version
+from mae.data.staging import ShardFile
+from mae.data.workers import in_workers
+from mae.errors import RunError, UserError, require
+from mae.files import write_text
+from mae.ranks import Ranks
+from mae.redaction import redact
+
+Result = TypeVar("Result")
+
+_VERSIONS_ASKED = 16  # remote shards checked at the start; the rest are checked as they are fetched
+
+
+class Shards:
+    """Only a summary of each shard is in memory. Its rows, and the shard itself, are found when a sample is read."""
+
+    def __init__(self, locations: list[str], cache: ShardCache, ranks: Ranks) -> None:
+        self.locations, self.cache = locations, cache
+        self._job = ranks.from_first(lambda: uuid.uuid4().hex)
+        self._files: dict[int, tuple[ShardFile, str]] = {}
+        self._manifest = ranks.from_first(lambda: manifest_path(locations).name)
+        self.summaries = ranks.from_first(self._stored_summaries) or self._index(ranks)
+        self.counts = np.array([summary.samples for summary in self.summaries], dtype=np.int64)
+        self.fingerprint = digest([summary.digest for summary in self.summaries])
+        self._wanted: Sequence[int] = ()
+
+    def read(self, shard: int, number: int) -> bytes:
+        return self._with_sample(shard, number, lambda path, row: read_range(path, row.image_start, row.image_size))
+
+    def name(self, shard: int, number: int) -> str:
+        def member_name(path: Path, row: Row) -> str:
+            with path.open("rb") as file:
+                file.seek(row.start)
+                with tarfile.open(fileobj=file, mode="r:") as tar:
+                    return next(
+                        member.name for member in next(samples_in(tar)) if member.offset_data == row.image_start
+                    )
+
+        return f"{self._with_sample(shard, number, member_name)} in {redact(self.locations[shard])}"
+
+    def prefetch(self, shards: Sequence[int]) -> None:
+        """Bring shards into the cache in the background, in the order given."""
+        if shards != self._wanted:
+            self._wanted = shards
+            threading.Thread(target=self._fetch_wanted, args=(shards,), daemon=True).start()
+
+    def _fetch_wanted(self, shards: Sequence[int]) -> None:
+        with suppress(RunError, OSError):  # the read that needs the shard will meet the same failure, and report it
+            for shard in shards:  # first mark those already here, so that fetching the others does not evict them
+                self.cache.touch(self._file(shard)[0].key)
+            for shard in shards:
+                if self._wanted is shards:
+                    retrying(partial(self._fetch, shard), self.locations[shard])
+
+    def _with_sample(self, shard: int, number: int, use: Callable[[Path, Row], Result]) -> Result:
+        file, rows = self._file(shard)
+
+        def attempt() -> Result:
+            self._fetch(shard)
+            try:
+                return use(file.path, read_row(rows, number))
+            except FileNotFoundError:  # another node indexed this shard, or a cache has dropped a file
+                if file.is_staged and not file.path.exists():
+                    raise OSError("it was evicted at once; raise data.cache_gb") from None
+                self._verify(shard, file.path)
+                return use(file.path, read_row(rows, number))
+
+        return retrying(attempt, file.location)
+
+    def _file(self, shard: int) -> tuple[ShardFile, str]:
+        if shard not in self._files:
+            file = ShardFile(self.locations[shard], self.cache, self._job)
+            self._files[shard] = file, str(rows_path(self.summaries[shard].digest))
+        return self._files[shard]
+
+    def _fetch(self, shard: int) -> None:
+        self._file(shard)[0].fetch(partial(self._verify, shard))
+
+    def _verify(self, shard: int, path: Path) -> None:
+        if self._file(shard)[0].scan(path).digest != self.summaries[shard].digest:
+            (index_folder() / self._manifest).unlink(missing_ok=True)
+            raise UserError(f"{redact(self.locations[shard])} has changed since it was indexed. Start again.")
+
+    def _stored_summaries(self) -> list[Summary] | None:
+        return _load_summaries(index_folder() / self._manifest)
+
+    def _index(self, ranks: Ranks) -> list[Summary]:
+        say(f"Indexing {len(self.locations):,} shards, once.")
+        mine = self.locations[ranks.rank :: ranks.size]
+        shares = ranks.each(lambda: list(with_progress(in_workers(self._summarise, mine), "Indexing", len(mine))))
+        summaries = [shares[shard % ranks.size][shard // ranks.size] for shard in range(len(self.locations))]
+        require(any(summary.samples for summary in summaries), f"{redact(self.locations[0])} holds no images.")
+        write_text(index_folder() / self._manifest, json.dumps(summaries))
+        return summaries
+
+    def _summarise(self, location: str) -> Summary:
+        """Each shard's summary is kept too, so that an interrupted or a growing index repeats no work."""
+        file = ShardFile(location, self.cache, self._job)
+        stored = index_folder() / f"{file.key}.shard.json"
+        summaries = _load_summaries(stored) or []
+        if not summaries:
+            retrying(lambda: file.fetch(lambda path: summaries.append(file.scan(path))), location)
+            summaries = summaries[-1:] or [retrying(lambda: file.scan(file.path), location)]
+            write_text(stored, json.dumps(summaries))
+        return summaries[0]
+
+
+def manifest_path(locations: list[str]) -> Path:
+    """The file that lists the summaries of these shards as they are now."""
+    local = [location for location in locations if not is_remote(location)]
+    remote = [location for location in locations if is_remote(location)]
+    checked = local + remote[:: len(remote) // _VERSIONS_ASKED + 1]
+    return index_folder() / f"{digest(locations, [version(location) for location in checked])}.manifest.json"
+
+
+def _load_summaries(path: Path) -> list[Summary] | None:
+    try:
+        return [Summary(int(samples), int(size), str(name)) for samples, size, name in json.loads(path.read_bytes())]
+    except (FileNotFoundError, ValueError, TypeError):  # a cache: what is lost or damaged is built again
+        return None

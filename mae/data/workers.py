@@ -1,0 +1,58 @@
+"""An ordered parallel map. Torch's loader provides the processes: they share tensors and exit with their parent."""
+
+import os
+import signal
+import warnings
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from mae.errors import RunError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cores_per_rank() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def in_workers(
+    work: Callable[[Item], Result], items: Sequence[Item], workers: int | None = None, *, pin_memory: bool = False
+) -> Generator[Result, None, None]:
+    """`map(work, items)`, run ahead in `workers` processes: by default one a core; with 0, in this one."""
+    workers = min(cores_per_rank(), 16) if workers is None else workers
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader: Any = DataLoader(
+            items,  # type: ignore[arg-type]
+            batch_size=None,
+            collate_fn=partial(_outcome, work),
+            num_workers=min(workers, len(items)) if len(items) > 1 else 0,
+            pin_memory=pin_memory,
+            worker_init_fn=_ignore_stop_signals,
+        )
+        outcomes = iter(loader)
+    try:
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+            yield outcome
+    finally:
+        del outcomes  # ends the workers now, even while a traceback holds this frame
+
+
+def _outcome(work: Callable[[Item], Result], item: Item) -> Result | Exception:
+    try:
+        return work(item)
+    except (RunError, OSError) as error:
+        return error  # torch would wrap its message in a traceback
+
+
+def _ignore_stop_signals(_worker: int) -> None:
+    """Schedulers and terminals signal every process of a job. The trainer needs its workers until it has saved."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
