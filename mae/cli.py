@@ -1,0 +1,93 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and refusals are quick."""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mae.errors import RunError
+from mae.redaction import redact_urls
+
+app = typer.Typer(
+    help="Pretrain vision transformers as masked autoencoders.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as demo or vit-b.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.train=photos/.")]
+DataName = Annotated[str, typer.Argument(metavar="DATA", help="A folder, a shard, a glob, a brace pattern or a URL.")]
+
+
+@app.command()
+def pretrain(config: ConfigName, overrides: Overrides = None) -> None:
+    """Pretrain an encoder. Running the same command again resumes."""
+    from mae.config.loader import load_config
+
+    settings = load_config(config, overrides or [])
+
+    from mae.recipes.pretrain import pretrain
+
+    pretrain(settings)
+
+
+@app.command()
+def pack(
+    folder: Annotated[str, typer.Argument(help="Images. Top-level subfolders, if all images are in one, are classes.")],
+    out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    max_side: Annotated[int | None, typer.Option(min=1, help="Shrink larger photographs to this long side.")] = None,
+    quality: Annotated[int | None, typer.Option(min=1, max=100, help="Re-encode photographs as JPEG.")] = None,
+) -> None:
+    """Pack images into shuffled WebDataset shards. Their bytes are kept unless an option says otherwise."""
+    from mae.console import say
+    from mae.data.pack import pack
+
+    packed = pack(folder, out_dir, max_side, quality)
+    for line in packed.left_out:
+        say(f"Left out {line}")
+    say(f"Packed {packed.samples:,} images into {packed.shards:,} shards in {out_dir}.")
+
+
+@app.command()
+def index(data: DataName) -> None:
+    """Build the shard index now, rather than on first use."""
+    from mae.config.schema import DataConfig
+    from mae.console import say
+    from mae.data.dataset import open_dataset
+    from mae.data.sources import find
+    from mae.ranks import Ranks
+
+    source = find(data)
+    samples = len(open_dataset(source, DataConfig(), Ranks()))
+    say(
+        f"{samples:,} samples in {len(source.shards):,} shards."
+        if source.shards
+        else f"{samples:,} images; no index needed."
+    )
+
+
+def main() -> None:
+    _run(app)
+
+
+def train() -> None:
+    """`train.py`: the `pretrain` command alone."""
+    script = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    script.command()(pretrain)
+    _run(script)
+
+
+def _run(commands: typer.Typer) -> None:
+    try:
+        commands()
+    except (RunError, OSError) as error:
+        if int(os.environ.get("LOCAL_RANK", 0)):
+            time.sleep(3)  # if the first rank fails in the same way, the launcher ends this one before it repeats it
+        print(f"Error: {redact_urls(str(error))}", file=sys.stderr)
+        is_mistake = isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError)
+        sys.exit(error.exit_status if isinstance(error, RunError) else 2 if is_mistake else 1)

@@ -1,0 +1,68 @@
+"""The `perf/` metrics: rate, utilisation, waiting and memory."""
+
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+
+
+class Speedometer:
+    def __init__(self, device: torch.device, dtype: torch.dtype, batch_size: int, flops_per_step: float) -> None:
+        """`flops_per_step` is this rank's share."""
+        self.device, self.batch_size = device, batch_size
+        self._ideal_step_seconds = flops_per_step / matmul_rate(device, dtype)
+        self.restart()
+
+    def restart(self) -> None:
+        self._since, self._waited = time.perf_counter(), 0.0
+
+    def wait_for(self, items: Iterator[Item]) -> Item:
+        start = time.perf_counter()
+        item = next(items)
+        self._waited += time.perf_counter() - start
+        return item
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start
+
+    def row(self, steps: int) -> dict[str, float]:
+        """Figures for the `steps` since the last row. The device must have finished them."""
+        seconds = time.perf_counter() - self._since
+        row = {
+            "perf/images_per_s": steps * self.batch_size / seconds,
+            "perf/mfu": steps * self._ideal_step_seconds / seconds,
+            "perf/data_wait": self._waited / seconds,
+            "perf/memory_gb": peak_memory_gb(self.device),
+        }
+        self.restart()
+        return row
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second in a large matrix product: the ceiling for `perf/mfu`, on any device."""
+    side = {"cuda": 8192, "cpu": 768}.get(device.type, 2048)
+    matrix = torch.rand(side, side, device=device, dtype=dtype)
+    timings = []
+    for _ in range(4):
+        start = time.perf_counter()
+        torch.nn.functional.linear(matrix, matrix)[0, 0].item()
+        timings.append(time.perf_counter() - start)
+    if device.type == "cuda":
+        del matrix
+        torch.cuda.reset_peak_memory_stats(device)
+    return 2 * side**3 / min(timings)

@@ -1,0 +1,74 @@
+"""When to save and when to stop. All ranks agree on both at a step boundary, without touching the device."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from pathlib import Path
+
+from mae.config.schema import Config
+from mae.ranks import Ranks
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_STARTED = time.monotonic()
+_PARENT = os.getppid()
+_IS_LAUNCHED = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+
+
+class Stop(IntEnum):
+    """Why a run stops early. Where ranks differ, the highest wins."""
+
+    NONE = 0
+    TIME_LIMIT = 1
+    LAUNCHER_GONE = 2
+    SIGNAL = 3
+    STOP_FILE = 4
+
+    def __str__(self) -> str:
+        return ("", "run.max_minutes passed", "the launcher ended", "a signal arrived", "the STOP file appeared")[self]
+
+
+class Stopper:
+    def __init__(self, config: Config, stop_file: Path, ranks: Ranks) -> None:
+        self.stop_file, self.ranks = stop_file, ranks
+        self.max_minutes, self.save_minutes = config.run.max_minutes, config.checkpoint.every_minutes
+        self.reason = Stop.NONE
+        self.save_is_due = False
+        self._signalled = False
+        self._last_save = time.monotonic()
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        def note(*_: object) -> None:
+            self._signalled = True
+
+        earlier = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def poll(self) -> bool:
+        """Agree on `reason` and `save_is_due`, and say whether to stop. Every rank must call this equally often."""
+        reason, save_is_due = self.ranks.highest(self._own_reason(), _has_passed(self.save_minutes, self._last_save))
+        self.reason, self.save_is_due = self.reason or Stop(reason), bool(save_is_due)
+        return bool(self.reason)
+
+    def saved(self) -> None:
+        self._last_save = time.monotonic()
+
+    def _own_reason(self) -> Stop:
+        if self.ranks.is_first and self.stop_file.exists():
+            return Stop.STOP_FILE
+        if self._signalled:
+            return Stop.SIGNAL
+        if _IS_LAUNCHED and os.getppid() != _PARENT:  # orphans would hold the GPUs and the run folder
+            return Stop.LAUNCHER_GONE
+        return Stop.TIME_LIMIT if _has_passed(self.max_minutes, _STARTED) else Stop.NONE
+
+
+def _has_passed(minutes: float | None, since: float) -> bool:
+    return minutes is not None and time.monotonic() - since >= 60 * minutes

@@ -1,0 +1,1 @@
+"""Is it learning? Held-out metrics and pictures."""

@@ -1,0 +1,80 @@
+"""What every training job does around its task: start, find the data and the checkpoint, train, and report."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from mae.config.keys import with_settings
+from mae.config.resume import inherit_settled
+from mae.config.schema import Config
+from mae.console import say
+from mae.data.prepare import Data, find_sources, prepare_data
+from mae.engine.checkpoint import newest_intact
+from mae.engine.run_folder import RunFolder, saved_config
+from mae.engine.runtime import Runtime, start_runtime
+from mae.engine.strategy import Replicated
+from mae.engine.trainer import Job, Trainer
+
+Assemble = Callable[[Config, Data, Runtime], tuple[torch.nn.Module, Job]]
+
+
+def run_session(config: Config, assemble: Assemble) -> None:
+    with start_runtime() as runtime:
+        _run(config, assemble, runtime)  # a function of its own, so that the model is gone before the ranks part
+
+
+def _run(config: Config, assemble: Assemble, runtime: Runtime) -> None:
+    ranks, folder = runtime.ranks, RunFolder(str(config.run.dir))
+    sources = ranks.from_first(lambda: find_sources(config.data))
+    with ExitStack() as lock:
+        ranks.from_first(lambda: lock.enter_context(folder.locked()))
+        checkpoint = ranks.from_first(lambda: newest_intact(folder.checkpoints))
+        if checkpoint:
+            config = inherit_settled(config, saved_config(checkpoint))
+        data = prepare_data(sources, config.data, ranks)
+        config = _resolve(config, data, runtime)
+        ranks.from_first(lambda: folder.require_continues(config, data.fingerprint, checkpoint))
+        if checkpoint and checkpoint.state.step == config.train.steps and ranks.from_first(folder.finished.exists):
+            say(f"This run is already finished, at step {checkpoint.state.step:,}. To start another, set run.dir.")
+            _report(folder)
+            return
+
+        torch.manual_seed(config.train.seed)
+        task, job = assemble(config, data, runtime)
+        _announce(config, data, runtime, task)
+        trainer = Trainer(config, Replicated(task, config, runtime), job, checkpoint)
+        if stop := trainer.run():
+            say(f"Saved and stopped at step {trainer.step:,}: {stop}. The same command resumes the run.")
+        else:
+            say(f"Finished {trainer.step:,} steps.")
+            _report(folder)
+
+
+def _resolve(config: Config, data: Data, runtime: Runtime) -> Config:
+    train = config.train
+    steps = train.steps or max(1, math.ceil(round(train.epochs * len(data.train) / train.batch_size, 6)))
+    settled = {"train.steps": steps, "train.precision": runtime.precision(train.precision)}
+    return with_settings(replace(config, data=data.config), settled)
+
+
+def _announce(config: Config, data: Data, runtime: Runtime, task: torch.nn.Module) -> None:
+    split, (height, width) = runtime.split(config.train), config.data.image_size
+    parameters = sum(parameter.numel() for parameter in task.parameters())
+    say(
+        f"{len(data.train):,} samples at {height}×{width}×{len(config.data.bands or ())} {config.data.dtype}; "
+        f"{parameters / 1e6:.3g}M parameters; {config.train.steps:,} steps of {split.batch_size}.\n"
+        f"{split.world_size} × {runtime.device.type}, micro-batch {split.micro_size}, "
+        f"accumulation {split.accumulation}, {config.train.precision}{', compiled' if config.train.compile else ''}."
+    )
+
+
+def _report(folder: RunFolder) -> None:
+    last = (folder.rows() or [{}])[-1] if folder.metrics.exists() else {}
+    say(f"Run folder: {folder.path}")
+    for picture in [*sorted(folder.pictures.glob("reconstruction-*.png"))[-1:], *folder.pictures.glob("loss.png")]:
+        say(f"Picture: {picture}")
+    if last.get("val/loss") is not None and last.get("val/baseline_loss") is not None:
+        say(f"Held-out loss {last['val/loss']:.4f}; the trivial baseline scores {last['val/baseline_loss']:.4f}.")
