@@ -1,6 +1,7 @@
 """Randomness as a function of indices. It keeps no state, and no library's upgrade can change it."""
 
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,7 +24,7 @@ class Purpose(IntEnum):
 
 def hashed(*keys: ArrayLike) -> Integers:
     """63 random bits for each tuple of keys, which broadcast. The mixer is SplitMix64's."""
-    state = np.zeros(1, np.uint64)
+    state: NDArray[Any] = np.zeros(1, np.uint64)
     for key in keys:
         state = (state ^ np.asarray(key).astype(np.uint64)) + 0x9E3779B97F4A7C15
         state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9

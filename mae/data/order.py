@@ -92,5 +92,5 @@ def _span_of(values: Integers, starts: Integers) -> Integers:
 
 
 def _window_shards(layout: _Layout, window: int) -> list[int]:
-    first, last = _span_of(layout.window_starts[window : window + 2] - [0, 1], layout.shard_starts)
+    first, last = _span_of(layout.window_starts[window : window + 2] - np.arange(2), layout.shard_starts)
     return layout.shards[first : last + 1].tolist()

@@ -3,7 +3,6 @@
 import io
 import math
 import shutil
-import tarfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +74,7 @@ class _ShardWriter:
         keys = Counter[str]()
         with (
             path.open("wb") as file,
-            webdataset.TarWriter(file, encoder=False, mtime=0, format=tarfile.PAX_FORMAT) as tar,
+            webdataset.TarWriter(file, encoder=False, mtime=0, format="PAX_FORMAT") as tar,
         ):
             for number in range(shard, len(self.folder.sizes), self.shard_count):
                 name = self.folder.relative(number)

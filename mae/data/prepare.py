@@ -83,8 +83,10 @@ def _with_order(dataset: Dataset, config: DataConfig) -> DataConfig:
         sizes = [summary.size for summary in shards.summaries]
         limit = shards.cache.limit
         if any(map(is_remote, shards.locations)) or (sum(sizes) > limit and any(map(needs_staging, shards.locations))):
-            room = limit // (2 * max(sizes))  # windows in use, and as many fetched ahead
-            require(room, f"The cache must hold two shards of {max(sizes) / 1e9:.3g} GB. Raise data.cache_gb.")
+            room = limit // (
+                3 * max(sizes)
+            )  # the window in use, the next, and the last, which slower workers still read
+            require(room, f"The cache must hold three shards of {max(sizes) / 1e9:.3g} GB. Raise data.cache_gb.")
             most = max(1, min(_MAX_LANES, len(sizes) // _SHARDS_PER_LANE, room))
             lanes = config.lanes or 1 << (most.bit_length() - 1)  # a power of two, which common node counts divide
             window = max(1, min(_MAX_WINDOW, room // lanes))

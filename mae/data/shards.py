@@ -36,7 +36,8 @@ class Shards:
         self._job = ranks.from_first(lambda: uuid.uuid4().hex)
         self._files: dict[int, tuple[ShardFile, str]] = {}
         self._manifest = ranks.from_first(lambda: manifest_path(locations).name)
-        self.summaries = ranks.from_first(self._stored_summaries) or self._index(ranks)
+        stored = ranks.from_first(lambda: _load_summaries(index_folder() / self._manifest))
+        self.summaries = stored or self._index(ranks)
         self.counts = np.array([summary.samples for summary in self.summaries], dtype=np.int64)
         self.fingerprint = digest([summary.digest for summary in self.summaries])
         self._wanted: Sequence[int] = ()
@@ -97,9 +98,6 @@ class Shards:
         if self._file(shard)[0].scan(path).digest != self.summaries[shard].digest:
             (index_folder() / self._manifest).unlink(missing_ok=True)
             raise UserError(f"{redact(self.locations[shard])} has changed since it was indexed. Start again.")
-
-    def _stored_summaries(self) -> list[Summary] | None:
-        return _load_summaries(index_folder() / self._manifest)
 
     def _index(self, ranks: Ranks) -> list[Summary]:
         say(f"Indexing {len(self.locations):,} shards, once.")

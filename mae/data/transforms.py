@@ -58,8 +58,7 @@ def central_box(height: int, width: int, aspect: float, share: float) -> Box:
 
 def conform(pixels: Pixels, config: DataConfig) -> Pixels:
     """Give one file's pixels the bands and the type of the whole set."""
-    bands, wanted = pixels.shape[2], np.dtype(config.dtype)
-    stored = pixels.dtype.newbyteorder("=")
+    bands, stored, wanted = pixels.shape[2], pixels.dtype.name, str(config.dtype)
     if (bands, config.file_bands) == (1, 3):
         pixels = pixels.repeat(3, axis=2)
     elif (bands, config.file_bands) == (3, 1):
@@ -68,9 +67,9 @@ def conform(pixels: Pixels, config: DataConfig) -> Pixels:
         raise Undecodable(f"it has {bands} bands where the set has {config.file_bands}")
     if config.bands and config.bands != tuple(range(1, pixels.shape[2] + 1)):
         pixels = pixels[..., np.subtract(config.bands, 1)]
-    if {stored.name, wanted.name} == {"uint8", "uint16"}:  # photographs of both depths: white stays white
-        pixels = pixels * np.float32(np.iinfo(wanted).max / np.iinfo(stored).max)
-    if pixels.dtype != wanted and wanted.kind != "f":
+    if {stored, wanted} == {"uint8", "uint16"}:  # photographs of both depths: white stays white
+        pixels = pixels * (np.iinfo(wanted).max / np.iinfo(stored).max)
+    if wanted not in (pixels.dtype.name, "float32"):
         pixels = np.rint(pixels).clip(np.iinfo(wanted).min, np.iinfo(wanted).max)
     return pixels.astype(wanted, copy=False)
 

@@ -63,7 +63,8 @@ class CheckpointWriter:
             self.wait()
 
     def _copy(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        buffer, used, copies = self._free.get(), 0, {}
+        buffer, used = self._free.get(), 0
+        copies: dict[str, Tensor] = {}
         for name, tensor in tensors:
             if copies and used + tensor.nbytes > len(buffer):
                 yield buffer, copies

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -92,7 +93,9 @@ class Replicated(Strategy):
         self._parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self._scaler = torch.GradScaler(runtime.device.type, enabled=config.train.precision == "fp16")
         compiled = config.train.compile and runtime.device.type != "mps"
-        self._model = runtime.accelerator.prepare_model(self._runnable(compiled=compiled))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate offers no other way
+            self._model = runtime.accelerator.prepare_model(self._runnable(compiled=compiled))
 
     def warm_up(self, batch: Batch) -> None:
         # Compiles. And DDP regroups its buckets after one pass, which changes the order of its sums: without this, the

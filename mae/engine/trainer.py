@@ -61,7 +61,8 @@ class Trainer:
         """Train to the last step or until asked to stop. Either way, the last step taken is saved."""
         with ExitStack() as cleanup:
             batches = self._start(cleanup)
-            is_evaluated = self._evaluate_if_due()  # a step's checkpoint comes before its evaluation
+            # A step's checkpoint comes before its evaluation. This one is never cut short, so every start gains ground.
+            is_evaluated = self._evaluate_if_due(should_stop=lambda: False)
             while self.step < self.steps and not self.stopper.reason:
                 self._train_step(batches)
                 self.stopper.poll()
@@ -69,7 +70,7 @@ class Trainer:
                     self._log()
                 if self._is_due(self.config.checkpoint.every_steps) or self.stopper.save_is_due:
                     self._save(is_routine=self.step < self.steps)
-                is_evaluated = self._evaluate_if_due()
+                is_evaluated = self._evaluate_if_due(self.stopper.poll)
                 self.writer.check()
             self._save(is_routine=False)
             self.ranks.from_first(self.writer.wait)
@@ -142,14 +143,14 @@ class Trainer:
         self._saved_step = self.step
         self.stopper.saved()
 
-    def _evaluate_if_due(self) -> bool:
+    def _evaluate_if_due(self, should_stop: Callable[[], bool]) -> bool:
         if self.stopper.reason or not self._is_due(self.config.run.eval_every):
             return False
         self.tally.settle(self.step)  # the device finishes training before the clock stops
         with self.speedometer.paused():
             self.strategy.task.eval()
             with torch.no_grad(), self.strategy.autocast():
-                report = self.job.evaluate(self.stopper.poll)
+                report = self.job.evaluate(should_stop)
             self.strategy.task.train()
             if report and self.tracker:
                 self.tracker.log(self.step, *report)

@@ -53,9 +53,7 @@ class WandbMirror:
             run.finish()
             write_text(self._delivered, str(self.folder.metrics.stat().st_size))
             if is_offline:
-                say(
-                    f"To upload to W&B: wandb sync {shlex.quote(str(self.folder.path))}/wandb/offline-run-*"
-                )
+                say(f"To upload to W&B: wandb sync {shlex.quote(str(self.folder.path))}/wandb/offline-run-*")
         except Exception as error:
             say(f"W&B failed, and training goes on without it: {error}")
 

@@ -1,0 +1,33 @@
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import ON_GPU, SHARED_DATA, Bench
+from benchmarks.resuming import resume
+from benchmarks.throughput import overhead, throughput
+from mae.data.workers import cores_per_rank
+
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (throughput, overhead, resume)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Measure mae beside its peers.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; by default all")
+    parser.add_argument("--photos", type=Path, default=SHARED_DATA / "photos", help="a folder of JPEGs")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for both sides")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark named {', '.join(unknown)}")
+
+    print(f"{torch.cuda.get_device_name() if ON_GPU else 'CPU'}, {cores_per_rank()} cores, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(MAE_CACHE=f"{scratch}/cache", WANDB_ERROR_REPORTING="false")
+        for name in options.names or BENCHMARKS:
+            BENCHMARKS[name](Bench(Path(scratch), options.photos, options.set))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""What the benchmarks share: their inputs, fresh processes, clocks and tables."""
+
+import json
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from PIL import Image
+
+from mae.config.keys import with_settings
+from mae.config.loader import load_config
+from mae.config.schema import Config
+from mae.data.pack import pack
+from mae.data.prepare import Data, find_sources, prepare_data
+from mae.engine.runtime import best_precision
+from mae.ranks import Ranks
+
+Result = TypeVar("Result")
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@dataclass(frozen=True)
+class Bench:
+    scratch: Path
+    photos: Path
+    overrides: Sequence[str]
+
+    def config(self, preset: str, *overrides: str) -> Config:
+        common = [f"train.precision={best_precision(DEVICE)}", f"train.compile={ON_GPU}", "data.holdout=0"]
+        common += [f"run.dir={self.scratch}/run-{time.monotonic_ns()}", "wandb.mode=offline", "run.eval_every=0"]
+        return load_config(preset, [*common, *overrides, *self.overrides])
+
+    def photo_shards(self, max_side: int | None = None, quality: int | None = None) -> Path:
+        """The photographs, packed, and repeated so that each of the peer's workers has a shard."""
+        folder = self.scratch / f"shards-{max_side}-{quality}"
+        if not folder.exists():
+            pack(str(self.jpegs()), folder, max_side, quality)
+            for shard in list(folder.glob("*.tar")):
+                for copy in range(15):
+                    shard.with_stem(f"{shard.stem}-{copy}").symlink_to(shard)
+        return folder
+
+    def jpegs(self) -> Path:
+        """The user's photographs, else scikit-image's at the size and quality of ImageNet's."""
+        if self.photos.is_dir():
+            return self.photos
+        folder = self.scratch / "jpegs"
+        folder.mkdir(exist_ok=True)
+        for name in ("astronaut", "chelsea", "coffee", "ihc", "motorcycle_left"):
+            with (resources.files("skimage.data") / f"{name}.png").open("rb") as file:
+                image = Image.open(file).convert("RGB").resize((500, 375))
+            for turn in range(25):
+                image.rotate(turn / 5, Image.Resampling.BICUBIC).save(
+                    folder / f"{name}{turn}.jpg", quality=96, subsampling=0
+                )
+        return folder
+
+
+def prepared(config: Config) -> tuple[Data, Config]:
+    data = prepare_data(find_sources(config.data), config.data, Ranks())
+    return data, with_settings(config, {"data": data.config})
+
+
+def isolated(measure: Callable[..., Result], *arguments: Any) -> Result:
+    """Measure in a fresh, quiet process, so that peak memory and caches are the contender's own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_quietly, measure, *arguments).result()
+
+
+def _quietly(measure: Callable[..., Result], *arguments: Any) -> Result:
+    multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)  # the platform's own
+    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+        return measure(*arguments)
+
+
+def seconds_of(work: Callable[[], object], repeats: int = 1, clock: Callable[[], float] = time.perf_counter) -> float:
+    torch.get_device_module(DEVICE).synchronize()
+    start = clock()
+    for _ in range(repeats):
+        work()
+    torch.get_device_module(DEVICE).synchronize()
+    return clock() - start
+
+
+def logged(config: Config, name: str) -> list[Any]:
+    rows = map(json.loads, Path(f"{config.run.dir}/metrics.jsonl").read_text().splitlines())
+    return [row[name] for row in rows if name in row]
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In Markdown, ready for the docs."""
+
+    def cell(value: object) -> str:
+        return (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") if isinstance(value, float) else str(value)
+
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(cell, row))} |", flush=True)

@@ -1,0 +1,130 @@
+"""Images a second and peak memory beside the peer: the step alone, input alone, and end to end."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.harness import DEVICE, ON_GPU, Bench, isolated, logged, prepared, seconds_of, table
+from benchmarks.peer import peer_batches, peer_step
+from mae.batch import BatchSplit
+from mae.config.keys import with_settings
+from mae.config.schema import Config
+from mae.data.loader import TrainingLoader
+from mae.data.workers import cores_per_rank
+from mae.engine.optim import build_optimizer
+from mae.engine.performance import peak_memory_gb
+from mae.engine.runtime import start_runtime
+from mae.engine.strategy import DTYPES, Replicated
+from mae.models.objectives import MaskedAutoencoder
+from mae.recipes.pretrain import pretrain
+
+_ROUNDS = 3  # timed, after one to warm up; the median counts
+_HEADER = ["", "mae, images/s", "Peer, images/s", "Ratio", "mae, GB", "Peer, GB", "Ratio"]
+
+
+class Speed(NamedTuple):
+    images_per_s: float
+    memory_gb: float
+
+
+def throughput(bench: Bench) -> None:
+    batch, steps = (256, 60) if ON_GPU else (8, 1)
+    config = _with_batch(bench, "vit-b", batch)
+    ours_alone, ours_whole = isolated(_our_step, config, steps), isolated(_our_run, config, steps)
+    rows = [_row("Input alone, for each core", isolated(_our_input, config), isolated(_peer_input, config))]
+    for compiled in (False, True) if ON_GPU else (False,):
+        peer = "peer compiled" if compiled else "peer eager"
+        rows.append(_row(f"Step alone, {peer}", ours_alone, isolated(_peer_step, config, steps, compiled)))
+        # The peer gets the better of two worker counts.
+        workers = (cores_per_rank(), cores_per_rank() - 2) if ON_GPU else (0, 1)
+        theirs = max(isolated(_peer_run, config, steps, compiled, count) for count in workers)
+        rows.append(_row(f"End to end, {peer}", ours_whole, theirs))
+    table(f"vit-b from JPEG shards, batch {config.train.batch_size}, {config.train.precision}", _HEADER, rows)
+
+
+def overhead(bench: Bench) -> None:
+    """The trainer beside a bare loop on the same model and loader. Small steps, where overhead shows most."""
+    steps, pairs = 300 if ON_GPU else 25, []
+    for _ in range(3):
+        config = _with_batch(bench, "cifar100", 32)
+        pairs.append((isolated(_our_run, config, steps).images_per_s, isolated(_bare_run, config, steps).images_per_s))
+    trainer, bare = map(statistics.median, zip(*pairs, strict=True))
+    table("cifar100's model", ["Trainer, images/s", "Bare loop, images/s", "Ratio"], [(trainer, bare, trainer / bare)])
+
+
+def _with_batch(bench: Bench, preset: str, batch: int) -> Config:
+    sizes = f"train.batch_size={batch}", f"train.micro_batch_size={batch}"
+    return bench.config(preset, f"data.train={bench.photo_shards()}", *sizes)
+
+
+def _row(name: str, ours: Speed, theirs: Speed) -> list[object]:
+    pairs = zip(ours, theirs, strict=True)
+    return [name, *(cell for mine, peers in pairs for cell in (mine, peers, mine / peers))]
+
+
+def _speed(step: Callable[[], object], steps: int, config: Config) -> Speed:
+    timings = [seconds_of(step, steps) for _ in range(1 + _ROUNDS)][1:]
+    return Speed(steps * config.train.batch_size / statistics.median(timings), peak_memory_gb(DEVICE))
+
+
+def _loader(config: Config) -> tuple[TrainingLoader, Config]:
+    data, config = prepared(config)
+    split = BatchSplit(config.train.batch_size, config.train.batch_size)
+    return TrainingLoader(data.train, config, split, DEVICE), config
+
+
+def _per_core(next_batch: Callable[[], object]) -> Speed:
+    torch.set_num_threads(1)
+    timings = [seconds_of(next_batch, 16, time.process_time) for _ in range(1 + _ROUNDS)][1:]
+    return Speed(16 * 64 / statistics.median(timings), peak_memory_gb(torch.device("cpu")))
+
+
+def _our_input(config: Config) -> Speed:
+    batches = _loader(with_settings(config, {"data.workers": 0, "train.batch_size": 64}))[0].batches(0, 10**6)
+    return _per_core(lambda: next(batches))
+
+
+def _peer_input(config: Config) -> Speed:
+    batches = peer_batches(with_settings(config, {"train.batch_size": 64}), workers=0)
+    return _per_core(lambda: next(batches))
+
+
+def _our_step(config: Config, steps: int) -> Speed:
+    loader, config = _loader(config)
+    with start_runtime() as runtime:
+        strategy, batch = Replicated(MaskedAutoencoder(config), config, runtime), loader.build(0).to(DEVICE)
+        return _speed(lambda: (strategy.accumulate(batch, is_last=True), strategy.update(1e-4)), steps, config)
+
+
+def _peer_step(config: Config, steps: int, compiled: bool) -> Speed:
+    step, images = peer_step(config, DEVICE, compiled=compiled), next(peer_batches(config, workers=0)).to(DEVICE)
+    return _speed(lambda: step(images), steps, config)
+
+
+def _our_run(config: Config, steps: int) -> Speed:
+    pretrain(with_settings(config, {"train.steps": (1 + _ROUNDS) * steps, "run.log_every": steps}))
+    return Speed(statistics.median(logged(config, "perf/images_per_s")[1:]), logged(config, "perf/memory_gb")[-1])
+
+
+def _peer_run(config: Config, steps: int, compiled: bool, workers: int) -> Speed:
+    step, batches = peer_step(config, DEVICE, compiled=compiled), peer_batches(config, workers, pin_memory=ON_GPU)
+    return _speed(lambda: step(next(batches)), steps, config)
+
+
+def _bare_run(config: Config, steps: int) -> Speed:
+    loader, config = _loader(config)
+    model, batches, precision = MaskedAutoencoder(config).to(DEVICE), loader.batches(0, 10**6), config.train.precision
+    optimizer = build_optimizer(model, config.optim)
+    forward = torch.compile(model) if config.train.compile else model
+
+    def step() -> None:
+        with torch.autocast(DEVICE.type, DTYPES[precision], enabled=precision != "fp32"):
+            loss = forward(**next(batches).to(DEVICE).inputs)["loss"].mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return _speed(step, steps, config)

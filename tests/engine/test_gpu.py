@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from mae.engine.runtime import start_runtime
+from mae.engine.strategy import Replicated
+from mae.models.masking import mask_noise
+from mae.models.objectives import MaskedAutoencoder
+from tests.support import DDP, Run, assert_identical, assert_same_curve, loader, prepared
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_masks_equal_the_cpus():
+    seeds = torch.randint(2**62, (64,))
+    assert torch.equal(mask_noise(seeds.cuda(), 196).cpu(), mask_noise(seeds, 196))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.03), ("fp16", 0.03)])
+def test_compiled_run_follows_the_cpu_and_resumes_bitwise(shards, tmp_path, precision, tolerance):
+    settings = [f"train.precision={precision}", "train.compile=true", "train.deterministic=true", "data.workers=2"]
+    run = Run(tmp_path / "whole", shards, *settings).here()
+    assert_same_curve(run, Run(tmp_path / "cpu", shards).launch(env=NO_GPU), tolerance)
+    assert_identical(Run(tmp_path / "stopped", shards, *settings).one_step().launch(), run)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_step_never_waits_for_the_device(shards, precision):
+    config = prepared(shards, f"train.precision={precision}", "optim.clip=1")[1]
+    with start_runtime() as runtime:
+        strategy = Replicated(MaskedAutoencoder(config), config, runtime)
+        batch = loader(shards).build(0).to(runtime.device)
+        try:
+            for _ in range(3):
+                strategy.accumulate(batch, is_last=True)
+                norm = strategy.update(1e-3)
+                torch.cuda.set_sync_debug_mode("error")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert norm.is_cuda
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_nccl_gives_one_gpus_curve(shards, unbroken, tmp_path):
+    assert_same_curve(Run(tmp_path, shards).launch(launcher=DDP), unbroken)

@@ -1,0 +1,189 @@
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.peer import peer_model
+from mae.config.keys import with_settings
+from mae.config.loader import load_config
+from mae.models.masking import mask_noise, random_mask
+from mae.models.objectives import MaskedAutoencoder
+from mae.models.patches import patchify, take, unpatchify
+from tests.support import tiny_config
+
+
+def with_bands(config, bands, dtype="float32"):
+    return with_settings(config, {"data.mean": (0.0,) * bands, "data.std": (1.0,) * bands, "data.dtype": dtype})
+
+
+def tiny_model(*overrides, bands=3):
+    torch.manual_seed(0)
+    config = with_bands(tiny_config(*overrides), bands)
+    return MaskedAutoencoder(config), torch.randn(4, bands, *config.data.image_size), torch.arange(4)
+
+
+def in_our_names(peer, pick):
+    """Hugging Face's weights, or their gradients, laid out as ours."""
+    embeddings, decoder = peer.vit.embeddings, peer.decoder
+    projection = embeddings.patch_embeddings.projection
+    tensors = {
+        "encoder.cls_token": pick(embeddings.cls_token),
+        "encoder.patch_embed.weight": pick(projection.weight).permute(0, 2, 3, 1).flatten(1),
+        "encoder.patch_embed.bias": pick(projection.bias),
+        "decoder.mask_token": pick(decoder.mask_token),
+    }
+    layers = {
+        "encoder.norm": [peer.vit.layernorm],
+        "decoder.embed": [decoder.decoder_embed],
+        "decoder.norm": [decoder.decoder_norm],
+        "decoder.head": [decoder.decoder_pred],
+    }
+    for side, blocks in (("encoder", peer.vit.layers), ("decoder", decoder.decoder_layers)):
+        for depth, block in enumerate(blocks):
+            attention = block.attention
+            parts = {
+                "norm1": [block.layernorm_before],
+                "attn.qkv": [attention.q_proj, attention.k_proj, attention.v_proj],
+                "attn.proj": [attention.o_proj],
+                "norm2": [block.layernorm_after],
+                "mlp.fc1": [block.mlp.fc1],
+                "mlp.fc2": [block.mlp.fc2],
+            }
+            layers |= {f"{side}.blocks.{depth}.{name}": modules for name, modules in parts.items()}
+    for name, modules in layers.items():
+        for kind in ("weight", "bias"):
+            tensors[f"{name}.{kind}"] = torch.cat([pick(getattr(module, kind)) for module in modules])
+    return tensors
+
+
+@pytest.mark.parametrize("norm_pix", [False, True])
+def test_loss_and_every_gradient_equal_hugging_face(norm_pix):
+    overrides = [f"objective.norm_pix={norm_pix}", "objective.decoder.depth=2"]
+    model, images, seeds = tiny_model(*overrides)
+    peer = peer_model(tiny_config(*overrides))
+    for parameter in filter(lambda parameter: parameter.requires_grad, peer.parameters()):
+        parameter.data += 0.1 * torch.randn_like(parameter)  # no bias stays zero, no norm stays one
+    missing, unexpected = model.load_state_dict(in_our_names(peer, torch.detach), strict=False)
+    assert (missing, unexpected) == (["encoder.pos_embed", "decoder.pos_embed"], [])  # each side builds its own
+
+    ours, theirs = model(images, seeds)["loss"].mean(), peer(images, noise=mask_noise(seeds, 16).double()).loss
+    (ours + theirs).backward()
+
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(gradients, in_our_names(peer, lambda parameter: parameter.grad), rtol=0, atol=1e-5)
+
+
+def test_hidden_pixels_change_no_prediction():
+    model, images, seeds = tiny_model()
+    patches, mask = model.patches(images), model.mask(seeds)
+    altered = patches.scatter(1, mask.hidden[..., None].expand(-1, -1, patches.shape[2]), math.nan)
+    assert torch.equal(model.predict_all(altered, mask), model.predict_all(patches, mask))
+
+
+def test_predictions_in_raster_order_are_those_that_are_scored():
+    model, images, seeds = tiny_model()
+    patches, mask = model.patches(images), model.mask(seeds)
+    torch.testing.assert_close(take(model.predict_all(patches, mask), mask.hidden), model.predict(patches, mask))
+
+
+def test_every_parameter_gets_a_gradient():
+    model, images, seeds = tiny_model()
+    model(images, seeds)["loss"].mean().backward()
+    assert [name for name, parameter in model.named_parameters() if not parameter.grad.any()] == []
+
+
+def test_one_batch_can_be_overfitted():
+    model, images, seeds = tiny_model("objective.decoder.width=64")
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(200):
+        optimizer.zero_grad()
+        (loss := model(images, seeds)["loss"].mean()).backward()
+        optimizer.step()
+    assert loss < 0.02
+
+
+@pytest.mark.parametrize("bands", [1, 13])
+def test_rectangular_images_of_any_bands_round_trip(bands):
+    model, images, seeds = tiny_model("data.image_size=[32,64]", "model.patch_size=8", bands=bands)
+    patches = patchify(images, 8)
+    assert torch.equal(patches[0, 9], images[0, :, 8:16, 8:16].permute(1, 2, 0).flatten())
+    assert torch.equal(unpatchify(patches, 8, (4, 8)), images)
+    assert model.predict_all(patches, model.mask(seeds)).shape == patches.shape
+    assert len(model.encoder.pos_embed.unique(dim=0)) == 32
+
+
+def test_initialisation_is_the_papers():
+    model, images, seeds = tiny_model("model.width=512", "objective.decoder.width=256")
+    for name, parameter in model.named_parameters():
+        if name.endswith("token"):
+            assert parameter.std().item() == pytest.approx(0.02, rel=0.15), name
+        elif parameter.ndim == 2:
+            bound = math.sqrt(6 / sum(parameter.shape))
+            assert parameter.abs().max() <= bound
+            assert parameter.std().item() == pytest.approx(bound / math.sqrt(3), rel=0.03), name
+        else:
+            assert (parameter == float(name.endswith("weight"))).all(), name
+    predictions = model.predict(model.patches(images), model.mask(seeds))[0]
+    assert torch.pdist(predictions).min() > 0.01
+
+
+@pytest.mark.parametrize(("preset", "size"), [("vit-b", 111_907_840), ("vit-l", 329_541_888), ("vit-h", 657_074_508)])
+def test_preset_has_the_papers_size(preset, size):
+    config = with_bands(load_config(preset), 3)
+    with torch.device("meta"):
+        model = MaskedAutoencoder(config)
+    class_token_rows = config.model.width + config.objective.decoder.width  # all zeros, so we do not store them
+    assert sum(tensor.numel() for tensor in model.state_dict().values()) + class_token_rows == size
+
+
+def test_flops_match_torchs_count():
+    with torch.device("meta"):
+        model, images, seeds = tiny_model()
+    with FlopCounterMode(display=False) as counter:
+        model(images, seeds)
+    assert model.flops_per_image() == 3 * counter.get_total_flops() // len(images)
+
+
+@pytest.mark.parametrize("norm_pix", [False, True])
+@pytest.mark.parametrize("value", [0, 65535])
+def test_flat_and_saturated_images_give_finite_loss_and_gradients(norm_pix, value):
+    model, images, seeds = tiny_model(f"objective.norm_pix={norm_pix}")
+    loss = model(torch.full(images.shape, value, dtype=torch.uint16), seeds)["loss"].mean()
+    loss.backward()
+    assert loss.isfinite() and all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_baseline_predicts_the_visible_patches_mean():
+    model, images, seeds = tiny_model("objective.norm_pix=false")
+    patches, mask = patchify(images, 4), model.mask(seeds)
+    expected = (patches[1, mask.hidden[1]] - patches[1, mask.visible[1]].mean(dim=0)).square().mean()
+    torch.testing.assert_close(model.eval()(images, seeds)["baseline_loss"][1], expected)
+
+
+def test_masks_are_each_images_own_and_even():
+    noise = mask_noise(torch.arange(4000), 196)
+    mask = random_mask(noise, 49)
+    assert len(mask.visible.sort().values.unique(dim=0)) == 4000
+    assert noise.sort().values.diff().all(), "ties would sort differently on different devices"
+    is_visible = torch.zeros(4000, 196).scatter(1, mask.visible, 1.0)
+    assert (is_visible.mean(dim=0) - 0.25).abs().max() < 0.03
+    assert (torch.corrcoef(is_visible.T) - torch.eye(196)).abs().max() < 0.09
+
+
+def test_compiles_to_one_graph_for_all_batches():
+    model, images, seeds = tiny_model()
+    graphs = []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for shift in range(3):
+        torch.testing.assert_close(compiled(images + shift, seeds + shift), model(images + shift, seeds + shift))
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_models_import_without_training_libraries():
+    code = "import sys, mae.models.objectives; print({'accelerate', 'wandb', 'deepspeed'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
