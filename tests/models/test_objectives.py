@@ -185,5 +185,5 @@ def test_compiles_to_one_graph_for_all_batches():
 
 @pytest.mark.slow
 def test_models_import_without_training_libraries():
-    code = "import sys, mae.models.objectives; print({'accelerate', 'wandb', 'deepspeed'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    code = "import sys; sys.modules.update(accelerate=None, wandb=None, deepspeed=None); import mae.models.objectives"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
