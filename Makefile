@@ -18,6 +18,8 @@ lint: .venv/dev-ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/shellcheck .ci/run launch/slurm.sbatch benchmarks/gpu.sh
+	$(BIN)/hadolint docker/Dockerfile
 
 benchmark: .venv/dev-ready
 	$(BIN)/python -m benchmarks

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.cluster import billion, save
 from benchmarks.harness import ON_GPU, SHARED_DATA, Bench
 from benchmarks.resuming import resume
 from benchmarks.throughput import overhead, throughput
 from mae.data.workers import cores_per_rank
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (throughput, overhead, resume)}
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (throughput, overhead, resume, save, billion)}
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from mae.config.keys import with_settings
 from mae.config.schema import Config
 from mae.data.loader import TrainingLoader
 from mae.data.workers import cores_per_rank
+from mae.engine.memory import peak_memory_gb
 from mae.engine.optim import build_optimizer
-from mae.engine.performance import peak_memory_gb
 from mae.engine.runtime import start_runtime
 from mae.engine.strategy import DTYPES, Replicated
 from mae.models.objectives import MaskedAutoencoder

@@ -71,6 +71,17 @@ def index(data: DataName) -> None:
     )
 
 
+@app.command()
+def dashboard(
+    project: Annotated[str, typer.Option(help="The W&B project.")] = "mae",
+    entity: Annotated[str | None, typer.Option(help="The W&B team or user. By default, your key's.")] = None,
+) -> None:
+    """Create a W&B workspace with sections for learning, speed, health and pictures."""
+    from mae.engine.dashboard import create_dashboard
+
+    print(create_dashboard(project, entity))
+
+
 def main() -> None:
     _run(app)
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -11,6 +12,7 @@ os.environ.update(
     WANDB__DISABLE_STATS="true",
     WANDB__DISABLE_MACHINE_INFO="true",
     AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
     OMP_NUM_THREADS="1",
 )
 os.environ.pop("WANDB_API_KEY", None)

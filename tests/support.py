@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -75,6 +76,17 @@ def write_folder(folder, count):
     return folder
 
 
+def poisoned_folder(folder):
+    """Sixteen arrays. One overflows fp32, so exactly one step in each epoch of two is not finite."""
+    folder.mkdir()
+    for number in range(16):
+        np.save(folder / f"{number}.npy", picture(number).astype("float32") * (1e30 if number == 5 else 1))
+    return folder
+
+
+POISONED = ["data.mean=[99,99,99]", "data.std=[50,50,50]", "data.val=null", "objective.norm_pix=false"]
+
+
 def tiny_config(*overrides):
     return load_config("demo", [*TINY, *overrides])
 
@@ -104,12 +116,12 @@ def mae(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT, **options)
 
 
-def wait_until(condition, process=None, seconds=180):
+def wait_until(condition, process=None, seconds=180, interval=0.001):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         assert process is None or process.poll() is None, process.log.read_text()
-        time.sleep(0.001)
+        time.sleep(interval)
 
 
 def kill_tree(process):
@@ -175,12 +187,32 @@ class Run:
     def checkpoints(self):
         return sorted((self.folder / "checkpoints").glob("step-*"))
 
+    def copy_to(self, folder):
+        copy = Run(folder, None)
+        copy.overrides = [*self.overrides, f"run.dir={copy.folder}"]
+        shutil.copytree(self.folder, copy.folder)
+        return copy
+
+    def rewind_to(self, step):
+        """As if the run had been killed just after saving that step."""
+        for path, saved in zip(self.checkpoints(), self.saved_steps(), strict=True):
+            if saved > step:
+                shutil.rmtree(path)
+        assert self.saved_steps()[-1] == step
+        return self
+
     def saved_steps(self):
         return [int(path.name.removeprefix("step-")) for path in self.checkpoints()]
 
     def tensors(self):
         files = self.checkpoints()[-1].glob("*.safetensors")
         return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def ranks_of(process):
+    """The training processes under a launcher, in rank order."""
+    ranks = [child for child in psutil.Process(process.pid).children() if "train.py" in child.cmdline()]
+    return sorted(ranks, key=lambda child: child.environ().get("RANK"))
 
 
 def finish(process, status=0):

@@ -17,7 +17,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         model.patch_size model.width model.depth model.heads
         objective.decoder.width objective.decoder.depth objective.decoder.heads optim.base_lr optim.clip
         optim.max_skipped train.batch_size train.micro_batch_size train.epochs train.steps run.log_every
-        run.max_minutes checkpoint.every_steps checkpoint.every_minutes checkpoint.keep checkpoint.buffer_gb""",
+        run.max_minutes run.stall_minutes
+        checkpoint.every_steps checkpoint.every_minutes checkpoint.keep checkpoint.buffer_gb""",
     ),
     ("0 or more", lambda value: value >= 0, "data.holdout data.window data.workers optim.weight_decay run.eval_every"),
     ("above 0 and below 1", lambda value: 0 < value < 1, "objective.mask_ratio"),

@@ -1,6 +1,7 @@
 """Turn a preset or a YAML file, and key=value overrides, into a checked `Config`."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -27,8 +28,11 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     if path.name == "config.yaml" and path.with_name("metrics.jsonl").exists():
         settings["run.dir"] = str(path.parent)  # a run folder that was moved or copied resumes where it now is
     settings = _layered(settings, dict(map(_parse_override, overrides)))
-    settings["run.dir"] = str(Path(settings.get("run.dir") or f"runs/{path.stem}").expanduser().resolve())
-    return from_settings(settings)
+    folder = Path(str(settings.get("run.dir") or f"runs/{path.stem}")).expanduser().resolve()
+    trial = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
+    if trial and folder.name != trial:
+        folder /= trial  # a sweep's trials share one command line
+    return from_settings(settings | {"run.dir": str(folder)})
 
 
 def from_settings(settings: Mapping[str, Any]) -> Config:

@@ -19,6 +19,7 @@ _FREE = (
     "train.epochs",  # compared through the steps that it comes to
     "train.micro_batch_size",
     "train.compile",
+    "train.activation_checkpointing",
     "train.deterministic",
 )
 # Worked out at the first start when left open, and fixed from then on.

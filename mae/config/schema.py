@@ -116,6 +116,8 @@ class TrainConfig:
     """bf16, fp16 or fp32. auto: the launcher's choice, else bf16 where it is native, fp16 on older GPUs, or fp32."""
     compile: bool = True
     """Use `torch.compile`, on CUDA and CPU."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass: much less memory, for about a third more work."""
     deterministic: bool = False
     """Use deterministic kernels only, which a bitwise resume on a GPU needs. CPU kernels always are."""
     seed: int = 0
@@ -132,6 +134,8 @@ class RunConfig:
     """Steps between held-out losses and pictures. The last step always has them; 0 means no others."""
     max_minutes: float | None = None
     """Save and stop after this long. The same command goes on from there."""
+    stall_minutes: float = 15
+    """End the job when a rank has finished no step for this long. It must cover compiling."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,8 @@ class WandbConfig:
     """The W&B team or user. Unset: the key's default."""
     name: str | None = None
     """The run's name in W&B. Unset: the run folder's name."""
+    log_weights: bool = False
+    """Log the final weights as an artifact."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Summary(NamedTuple):
     samples: int
     size: int  # bytes, unpacked
     digest: str  # of the members' names, sizes and places, and of a few images; also names the file of rows
+    checksum: int = 0  # of all bytes, for a shard that is copied into the cache
 
 
 def index_folder() -> Path:

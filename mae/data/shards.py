@@ -19,7 +19,7 @@ from mae.data.remote import is_remote, retrying, version
 from mae.data.staging import ShardFile
 from mae.data.workers import in_workers
 from mae.errors import RunError, UserError, require
-from mae.files import write_text
+from mae.files import file_checksum, write_text
 from mae.ranks import Ranks
 from mae.redaction import redact
 
@@ -80,7 +80,7 @@ class Shards:
             except FileNotFoundError:  # another node indexed this shard, or a cache has dropped a file
                 if file.is_staged and not file.path.exists():
                     raise OSError("it was evicted at once; raise data.cache_gb") from None
-                self._verify(shard, file.path)
+                self._rescan(shard, file.path)
                 return use(file.path, read_row(rows, number))
 
         return retrying(attempt, file.location)
@@ -92,10 +92,14 @@ class Shards:
         return self._files[shard]
 
     def _fetch(self, shard: int) -> None:
-        self._file(shard)[0].fetch(partial(self._verify, shard))
+        def verify(path: Path) -> None:
+            if file_checksum(path) != self.summaries[shard].checksum:
+                self._rescan(shard, path)  # tells a short read from a change
 
-    def _verify(self, shard: int, path: Path) -> None:
-        if self._file(shard)[0].scan(path).digest != self.summaries[shard].digest:
+        self._file(shard)[0].fetch(verify)
+
+    def _rescan(self, shard: int, path: Path) -> None:
+        if self._file(shard)[0].scan(path) != self.summaries[shard]:
             (index_folder() / self._manifest).unlink(missing_ok=True)
             raise UserError(f"{redact(self.locations[shard])} has changed since it was indexed. Start again.")
 
@@ -130,6 +134,6 @@ def manifest_path(locations: list[str]) -> Path:
 
 def _load_summaries(path: Path) -> list[Summary] | None:
     try:
-        return [Summary(int(samples), int(size), str(name)) for samples, size, name in json.loads(path.read_bytes())]
+        return [Summary(int(n), int(size), str(name), int(crc)) for n, size, name, crc in json.loads(path.read_bytes())]
     except (FileNotFoundError, ValueError, TypeError):  # a cache: what is lost or damaged is built again
         return None

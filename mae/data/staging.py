@@ -13,6 +13,7 @@ from mae.data.cache import ShardCache, digest
 from mae.data.index import Summary, build_index
 from mae.data.remote import is_remote, open_stream, version
 from mae.errors import UserError
+from mae.files import file_checksum
 
 _CHUNK = 8 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -32,7 +33,7 @@ class ShardFile:
 
     def scan(self, path: Path) -> Summary:
         try:
-            return build_index(path)
+            return build_index(path)._replace(checksum=file_checksum(path) if self.is_staged else 0)
         except tarfile.ReadError as error:
             raise self._damaged(error) from None
 

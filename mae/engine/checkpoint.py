@@ -19,6 +19,7 @@ from torch import Tensor
 
 from mae.console import say
 from mae.errors import require
+from mae.files import file_checksum
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
@@ -89,14 +90,6 @@ def newest_intact(folder: Path) -> Checkpoint | None:
 def state_text(state: RunState, file_checksums: dict[str, int]) -> str:
     record = {"format_version": FORMAT_VERSION, **asdict(state), "files": file_checksums}
     return json.dumps(record | {"checksum": _record_checksum(record)}, indent=1)
-
-
-def file_checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(16 << 20):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
 
 
 def _record_checksum(record: dict[str, Any]) -> int:

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mae.config.schema import Config, OptimConfig
 
@@ -25,3 +25,19 @@ def learning_rate(step: int, config: Config) -> float:
     if step < warmup:
         return peak * (step + 1) / warmup
     return peak * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+
+
+class LossScale:
+    """fp16's loss scale, on torch's schedule. `GradScaler` cannot serve: under ZeRO it never sees the gradients."""
+
+    _GROWTH_STEPS = 2000
+
+    def __init__(self, device: torch.device) -> None:
+        self.state = torch.tensor([2.0**16, 0.0], device=device)
+        self.value, self._steady_steps = self.state
+
+    def update(self, is_finite: Tensor) -> None:
+        self._steady_steps.add_(1).mul_(is_finite)
+        grows = self._steady_steps == self._GROWTH_STEPS
+        self.value.mul_(torch.where(is_finite, 1.0 + grows, 0.5)).clamp_(min=1)
+        self._steady_steps.mul_(~grows)

@@ -1,13 +1,13 @@
 """The `perf/` metrics: rate, utilisation, waiting and memory."""
 
-import resource
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
+
+from mae.engine.memory import peak_memory_gb
 
 Item = TypeVar("Item")
 
@@ -45,12 +45,6 @@ class Speedometer:
         }
         self.restart()
         return row
-
-
-def peak_memory_gb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:

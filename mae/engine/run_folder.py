@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import shutil
 import time
 import uuid
@@ -86,7 +87,8 @@ class RunFolder:
 
         id_file = self.path / "wandb" / "run-id"  # for a run that is killed before its first checkpoint
         if checkpoint or not id_file.exists():
-            write_text(id_file, checkpoint.state.wandb_id if checkpoint else uuid.uuid4().hex[:12])
+            new_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]  # a sweep's agent chooses it
+            write_text(id_file, checkpoint.state.wandb_id if checkpoint else new_id)
         return id_file.read_text()
 
 

@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mae.config.schema import CheckpointConfig
-from mae.engine.checkpoint import STATE_FILE, RunState, checkpoint_paths, file_checksum, state_text
+from mae.engine.checkpoint import STATE_FILE, RunState, checkpoint_paths, state_text
 from mae.errors import RunError
-from mae.files import sync, write_text
+from mae.files import file_checksum, sync, write_text
 
 _PART_BYTES = 10**9
 _ALIGNMENT = 64

@@ -9,12 +9,13 @@ from enum import IntEnum
 from pathlib import Path
 
 from mae.config.schema import Config
+from mae.engine.runtime import IS_LAUNCHED
+from mae.engine.watchdog import Watchdog
 from mae.ranks import Ranks
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STARTED = time.monotonic()
 _PARENT = os.getppid()
-_IS_LAUNCHED = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
 class Stop(IntEnum):
@@ -23,11 +24,19 @@ class Stop(IntEnum):
     NONE = 0
     TIME_LIMIT = 1
     LAUNCHER_GONE = 2
-    SIGNAL = 3
-    STOP_FILE = 4
+    SCHEDULER = 3
+    SIGNAL = 4
+    STOP_FILE = 5
 
     def __str__(self) -> str:
-        return ("", "run.max_minutes passed", "the launcher ended", "a signal arrived", "the STOP file appeared")[self]
+        return (
+            "",
+            "run.max_minutes passed",
+            "the launcher ended",
+            "the scheduler asked",
+            "a signal arrived",
+            "the STOP file appeared",
+        )[self]
 
 
 class Stopper:
@@ -36,6 +45,9 @@ class Stopper:
         self.max_minutes, self.save_minutes = config.run.max_minutes, config.checkpoint.every_minutes
         self.reason = Stop.NONE
         self.save_is_due = False
+        self.watchdog = Watchdog(config.run.stall_minutes, ranks.rank)
+        # Signals and exit statuses do not pass through srun and the launcher, so a batch script talks through files.
+        self._mailbox = Path(os.environ["MAE_MAILBOX"]) if "MAE_MAILBOX" in os.environ else None
         self._signalled = False
         self._last_save = time.monotonic()
 
@@ -55,17 +67,26 @@ class Stopper:
         """Agree on `reason` and `save_is_due`, and say whether to stop. Every rank must call this equally often."""
         reason, save_is_due = self.ranks.highest(self._own_reason(), _has_passed(self.save_minutes, self._last_save))
         self.reason, self.save_is_due = self.reason or Stop(reason), bool(save_is_due)
+        self.watchdog.feed()
         return bool(self.reason)
 
     def saved(self) -> None:
         self._last_save = time.monotonic()
+
+    def acknowledge(self, *, is_finished: bool) -> None:
+        """Once the last step is on disk: consume the STOP file, and tell a batch script whether to come back."""
+        self.stop_file.unlink(missing_ok=True)
+        if self._mailbox and not is_finished and self.reason != Stop.STOP_FILE:
+            (self._mailbox / "requeue").touch()
 
     def _own_reason(self) -> Stop:
         if self.ranks.is_first and self.stop_file.exists():
             return Stop.STOP_FILE
         if self._signalled:
             return Stop.SIGNAL
-        if _IS_LAUNCHED and os.getppid() != _PARENT:  # orphans would hold the GPUs and the run folder
+        if self.ranks.is_first and self._mailbox and (self._mailbox / "stop").exists():
+            return Stop.SCHEDULER
+        if IS_LAUNCHED and os.getppid() != _PARENT:  # orphans would hold the GPUs and the run folder
             return Stop.LAUNCHER_GONE
         return Stop.TIME_LIMIT if _has_passed(self.max_minutes, _STARTED) else Stop.NONE
 

@@ -41,7 +41,10 @@ class Tracker:
         os.fsync(self._file.fileno())
         return self._file.tell()
 
-    def close(self) -> None:
+    def __enter__(self) -> "Tracker":
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
         self._file.close()
         if self._wandb:
-            self._wandb.close()
+            self._wandb.close(has_failed=error_type is not None)

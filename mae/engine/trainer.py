@@ -74,22 +74,23 @@ class Trainer:
                 self.writer.check()
             self._save(is_routine=False)
             self.ranks.from_first(self.writer.wait)
+            self.stopper.watchdog.stand_down()  # W&B may upload for a long time yet
             return self._conclude(is_finished=self.step == self.steps and is_evaluated)
 
     def _start(self, cleanup: ExitStack) -> Iterator[Batch]:
+        cleanup.enter_context(self.stopper.watchdog)
         torch.use_deterministic_algorithms(self.config.train.deterministic)
         batches = cleanup.enter_context(closing(self.job.batches(self.step, self.steps)))
         first = list(itertools.islice(batches, 1))
         for batch in first:
-            self.strategy.warm_up(batch.to(self.device))
+            self.strategy.start(batch.to(self.device), self.checkpoint.tensors("optimizer") if self.checkpoint else {})
         if self.checkpoint:
-            self.strategy.restore(self.checkpoint.tensors("model"), self.checkpoint.tensors("optimizer"))
             say(f"Resuming from step {self.step:,} of {self.steps:,}.")
 
         cleanup.enter_context(self.stopper.catching_signals())
         wandb_id = self.ranks.from_first(lambda: self.folder.begin(self.config, self.checkpoint))
         if self.ranks.is_first:
-            self.tracker = cleanup.enter_context(closing(Tracker(self.config, self.folder, wandb_id)))
+            self.tracker = cleanup.enter_context(Tracker(self.config, self.folder, wandb_id))
         cleanup.callback(self.writer.wait)  # a failing run still completes the save that it began
         cleanup.enter_context(self.progress)
         self.speedometer.restart()
@@ -162,7 +163,7 @@ class Trainer:
     def _conclude(self, *, is_finished: bool) -> Stop:
         if self.tracker:
             self.tracker.flush()
-            self.folder.stop.unlink(missing_ok=True)
+            self.stopper.acknowledge(is_finished=is_finished)
             if is_finished:
                 self.folder.finished.touch()
         return Stop.NONE if is_finished else self.stopper.reason

@@ -10,11 +10,12 @@ from typing import Any
 from mae.config.keys import public_settings
 from mae.config.schema import Config
 from mae.console import say
+from mae.engine.checkpoint import STATE_FILE, checkpoint_paths
 from mae.engine.run_folder import RunFolder
 from mae.files import write_text
 
 _RESENT_BYTES = 256 << 10  # of metrics.jsonl: several times what W&B buffers
-_CLOSING_SECONDS = 120
+_CLOSING_SECONDS, _UPLOAD_SECONDS = 120, 3600
 
 
 class WandbMirror:
@@ -23,6 +24,7 @@ class WandbMirror:
 
         self.wandb: Any = wandb
         self.config, self.folder, self.run_id = config, folder, run_id
+        self._has_failed = False
         self._delivered = folder.path / "wandb" / "delivered-bytes"
         self._rows: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         for row in self._rows_in_doubt():
@@ -33,9 +35,13 @@ class WandbMirror:
     def send(self, row: dict[str, Any]) -> None:
         self._rows.put(row)
 
-    def close(self) -> None:
+    def close(self, *, has_failed: bool) -> None:
+        self._has_failed = has_failed
         self._rows.put(None)
-        self._thread.join(_CLOSING_SECONDS)
+        self._thread.join(_UPLOAD_SECONDS if self._logs_weights() else _CLOSING_SECONDS)
+
+    def _logs_weights(self) -> bool:
+        return self.config.wandb.log_weights and self.folder.finished.exists()
 
     def _rows_in_doubt(self) -> list[dict[str, Any]]:
         """A killed process loses the rows that W&B had buffered, so those since the last clean end are sent again."""
@@ -50,7 +56,9 @@ class WandbMirror:
             for row in iter(self._rows.get, None):
                 run.log(row | self._pictures(row))
             is_offline = run.settings.mode == "offline"
-            run.finish()
+            if self._logs_weights():
+                run.log_artifact(self._weights())
+            run.finish(exit_code=int(self._has_failed))
             write_text(self._delivered, str(self.folder.metrics.stat().st_size))
             if is_offline:
                 say(f"To upload to W&B: wandb sync {shlex.quote(str(self.folder.path))}/wandb/offline-run-*")
@@ -95,6 +103,13 @@ class WandbMirror:
         # W&B's own step may not go back, which ours does after a resume.
         run.define_metric("*", step_metric="step")
         return run
+
+    def _weights(self) -> Any:
+        artifact = self.wandb.Artifact(f"weights-{self.run_id}", type="model")
+        checkpoint = checkpoint_paths(self.folder.checkpoints)[-1]
+        for path in [*checkpoint.glob("model-*"), checkpoint / STATE_FILE]:
+            artifact.add_file(str(path), policy="immutable", skip_cache=True)
+        return artifact
 
     def _pictures(self, row: dict[str, Any]) -> dict[str, Any]:
         if "train/lr" in row:  # pictures come with an evaluation's row

@@ -29,10 +29,9 @@ class SelfAttentionDecoder(nn.Module):
         """Predict the hidden patches, [batch, hidden, values]; `with_visible` puts the visible ones before them."""
         known = self.embed(latent) + F.pad(self.pos_embed[mask.visible], (0, 0, 1, 0))  # the class token has no place
         unknown = self.mask_token + self.pos_embed[mask.hidden]
-        tokens = self.blocks(torch.cat([known, unknown], dim=1))  # [batch, 1 + visible + hidden, width]
-        first = 1 if with_visible else known.shape[1]
-        return self.head(self.norm(tokens[:, first:]))
+        tokens = torch.cat([known, unknown], dim=1)  # [batch, 1 + visible + hidden, width]
+        return self.head(self.norm(self.blocks(tokens, first=1 if with_visible else known.shape[1])))
 
     def flops(self, visible: int, hidden: int) -> int:
         projected = (1 + visible) * self.embed.in_features + hidden * self.head.out_features
-        return 2 * projected * self.blocks.width + self.blocks.flops(1 + visible + hidden)
+        return 2 * projected * self.blocks.width + self.blocks.flops(1 + visible + hidden, first=1 + visible)

@@ -29,6 +29,7 @@ class MaskedAutoencoder(nn.Module):
         self.decoder = SelfAttentionDecoder(
             config.objective.decoder, self.grid, config.model.width, self.patch_size**2 * bands
         )
+        self.encoder.blocks.recomputes = self.decoder.blocks.recomputes = config.train.activation_checkpointing
 
     def forward(self, images: Tensor, seeds: Tensor) -> dict[str, Tensor]:
         """Each image's `loss`, and in evaluation the `baseline_loss` of predicting the visible patches' mean."""

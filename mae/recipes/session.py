@@ -13,16 +13,18 @@ from mae.config.schema import Config
 from mae.console import say
 from mae.data.prepare import Data, find_sources, prepare_data
 from mae.engine.checkpoint import newest_intact
+from mae.engine.memory import explaining_out_of_memory
 from mae.engine.run_folder import RunFolder, saved_config
 from mae.engine.runtime import Runtime, start_runtime
-from mae.engine.strategy import Replicated
+from mae.engine.strategy import Replicated, Strategy
 from mae.engine.trainer import Job, Trainer
+from mae.engine.zero import Zero
 
 Assemble = Callable[[Config, Data, Runtime], tuple[torch.nn.Module, Job]]
 
 
 def run_session(config: Config, assemble: Assemble) -> None:
-    with start_runtime() as runtime:
+    with start_runtime(config.run.stall_minutes) as runtime, explaining_out_of_memory(config):
         _run(config, assemble, runtime)  # a function of its own, so that the model is gone before the ranks part
 
 
@@ -44,8 +46,10 @@ def _run(config: Config, assemble: Assemble, runtime: Runtime) -> None:
 
         torch.manual_seed(config.train.seed)
         task, job = assemble(config, data, runtime)
-        _announce(config, data, runtime, task)
-        trainer = Trainer(config, Replicated(task, config, runtime), job, checkpoint)
+        if checkpoint:
+            task.load_state_dict(checkpoint.tensors("model"))
+        _announce(config, data, task)
+        trainer = Trainer(config, _strategy(task, config, runtime), job, checkpoint)
         if stop := trainer.run():
             say(f"Saved and stopped at step {trainer.step:,}: {stop}. The same command resumes the run.")
         else:
@@ -60,15 +64,24 @@ def _resolve(config: Config, data: Data, runtime: Runtime) -> Config:
     return with_settings(replace(config, data=data.config), settled)
 
 
-def _announce(config: Config, data: Data, runtime: Runtime, task: torch.nn.Module) -> None:
-    split, (height, width) = runtime.split(config.train), config.data.image_size
-    parameters = sum(parameter.numel() for parameter in task.parameters())
+def _announce(config: Config, data: Data, task: torch.nn.Module) -> None:
+    (height, width), parameters = config.data.image_size, sum(parameter.numel() for parameter in task.parameters())
     say(
         f"{len(data.train):,} samples at {height}×{width}×{len(config.data.bands or ())} {config.data.dtype}; "
-        f"{parameters / 1e6:.3g}M parameters; {config.train.steps:,} steps of {split.batch_size}.\n"
-        f"{split.world_size} × {runtime.device.type}, micro-batch {split.micro_size}, "
-        f"accumulation {split.accumulation}, {config.train.precision}{', compiled' if config.train.compile else ''}."
+        f"{parameters / 1e6:.3g}M parameters; {config.train.steps:,} steps of {config.train.batch_size}."
     )
+
+
+def _strategy(task: torch.nn.Module, config: Config, runtime: Runtime) -> Strategy:
+    strategy, split = (
+        (Zero if runtime.uses_deepspeed else Replicated)(task, config, runtime),
+        runtime.split(config.train),
+    )
+    say(
+        f"{strategy.name}: {split.world_size} × {runtime.device.type}, micro-batch {split.micro_size}, "
+        f"accumulation {split.accumulation}, {config.train.precision}{', compiled' if strategy.is_compiled else ''}."
+    )
+    return strategy
 
 
 def _report(folder: RunFolder) -> None:

@@ -13,12 +13,6 @@ from tests import wandb_files
 from tests.support import DDP, Run, assert_identical, assert_same_curve, finish, kill_tree, wait_until, write_shards
 
 
-def copy_of(run, folder, shards):
-    copy = Run(folder, shards)
-    shutil.copytree(run.folder, copy.folder)
-    return copy
-
-
 def test_run_stopped_inside_the_second_epoch_is_bitwise_equal_through_the_third(shards, unbroken, tmp_path):
     run = Run(tmp_path, shards)
     for _ in range(10):  # an epoch is 7.5 steps; one stop falls on an evaluation
@@ -73,9 +67,7 @@ def test_three_killed_ranks_resume_bitwise(shards, tmp_path):
 @pytest.mark.slow
 def test_saved_on_two_ranks_continues_on_one(shards, unbroken, tmp_path):
     run = Run(tmp_path, shards, "checkpoint.keep=9").launch(launcher=DDP)
-    for path in run.checkpoints()[2:]:
-        shutil.rmtree(path)
-    assert_same_curve(run.here(), unbroken)
+    assert_same_curve(run.rewind_to(10).here(), unbroken)
 
 
 @pytest.mark.slow
@@ -92,8 +84,8 @@ def test_second_job_on_a_folder_is_refused(shards, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["flipped bit", "cut", "missing", "state"])
-def test_damaged_newest_checkpoint_is_reported_and_the_one_before_used(shards, unbroken, tmp_path, capsys, damage):
-    run = copy_of(unbroken, tmp_path, shards)
+def test_damaged_newest_checkpoint_is_reported_and_the_one_before_used(unbroken, tmp_path, capsys, damage):
+    run = unbroken.copy_to(tmp_path)
     path = run.checkpoints()[-1] / ("state.json" if damage == "state" else "optimizer-00.safetensors")
     data = path.read_bytes()
     path.unlink()
@@ -105,8 +97,8 @@ def test_damaged_newest_checkpoint_is_reported_and_the_one_before_used(shards, u
     assert "step-00000024 is damaged" in output and "Resuming from step 20" in output
 
 
-def test_run_with_no_intact_checkpoint_is_not_started_over(shards, unbroken, tmp_path):
-    run = copy_of(unbroken, tmp_path, shards)
+def test_run_with_no_intact_checkpoint_is_not_started_over(unbroken, tmp_path):
+    run = unbroken.copy_to(tmp_path)
     for path in run.checkpoints():
         (path / "state.json").unlink()
     with pytest.raises(UserError, match="No checkpoint"):
@@ -114,8 +106,8 @@ def test_run_with_no_intact_checkpoint_is_not_started_over(shards, unbroken, tmp
     assert run.rows() == unbroken.rows()
 
 
-def test_newer_format_is_refused_by_name(shards, unbroken, tmp_path):
-    run = copy_of(unbroken, tmp_path, shards)
+def test_newer_format_is_refused_by_name(unbroken, tmp_path):
+    run = unbroken.copy_to(tmp_path)
     (run.checkpoints()[-1] / "state.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match="has format 99"):
         run.here()
@@ -131,14 +123,14 @@ def test_resume_that_would_change_the_run_is_refused(shards, tmp_path):
 
 
 def test_moved_run_resumes_from_its_own_config_on_moved_data(shards, unbroken, tmp_path):
-    run = copy_of(Run(tmp_path / "old", shards).one_step(), tmp_path / "new", shards)
+    run = Run(tmp_path / "old", shards).one_step().copy_to(tmp_path / "new")
     moved = shutil.copytree(shards, tmp_path / "moved")
     pretrain(load_config(str(run.folder / "config.yaml"), [f"data.train={moved}", f"data.val={moved}"]))
     assert_identical(run, unbroken)
 
 
-def test_finished_run_says_so(shards, unbroken, tmp_path, capsys):
-    assert copy_of(unbroken, tmp_path, shards).here().rows() == unbroken.rows()
+def test_finished_run_says_so(unbroken, tmp_path, capsys):
+    assert unbroken.copy_to(tmp_path).here().rows() == unbroken.rows()
     assert "already finished" in capsys.readouterr().out
 
 

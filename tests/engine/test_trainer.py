@@ -4,24 +4,25 @@ import numpy as np
 import pytest
 import torch
 
+from mae.data.pack import pack
 from mae.engine.optim import learning_rate
 from mae.errors import RunError, UserError
 from mae.models.objectives import MaskedAutoencoder
-from tests.support import DDP, Run, assert_identical, assert_same_curve, loader, picture, prepared, write_folder
+from tests.support import (
+    DDP,
+    POISONED,
+    Run,
+    assert_identical,
+    assert_same_curve,
+    loader,
+    picture,
+    poisoned_folder,
+    prepared,
+    write_folder,
+)
 
 METRICS = """train/loss train/lr train/grad_norm train/skipped_steps data/replaced perf/images_per_s perf/mfu
 perf/data_wait perf/memory_gb val/loss val/baseline_loss step""".split()  # noqa: SIM905
-
-
-def poisoned_folder(folder):
-    """Sixteen arrays. One overflows fp32, so exactly one step in each epoch of two is not finite."""
-    folder.mkdir()
-    for number in range(16):
-        np.save(folder / f"{number}.npy", picture(number).astype("float32") * (1e30 if number == 5 else 1))
-    return folder
-
-
-POISONED = ["data.mean=[99,99,99]", "data.std=[50,50,50]", "data.val=null", "objective.norm_pix=false"]
 
 
 @pytest.mark.parametrize("clip", [None, 0.05])
@@ -60,6 +61,10 @@ def test_evaluation_and_logging_leave_training_unchanged(shards, unbroken, tmp_p
     torch.testing.assert_close(run.tensors(), unbroken.tensors(), rtol=0, atol=0)
     assert run.series("val/loss") == unbroken.series("val/loss")[-1:]
     assert run.values("train/loss") == pytest.approx(np.reshape(unbroken.values("train/loss"), (2, 12)).mean(axis=1))
+
+
+def test_activation_checkpointing_changes_no_bit(shards, unbroken, tmp_path):
+    assert_identical(Run(tmp_path, shards, "train.activation_checkpointing=true").here(), unbroken)
 
 
 def test_accumulation_gives_the_same_curve(shards, unbroken, tmp_path):
@@ -115,8 +120,6 @@ def test_non_finite_step_changes_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_one_ranks_non_finite_step_is_skipped_on_all_and_one_shard_feeds_four_workers(tmp_path):
-    from mae.data.pack import pack
-
     assert pack(str(poisoned_folder(tmp_path / "images")), tmp_path / "shards").shards == 1
     run = Run(tmp_path / "two", tmp_path / "shards", *POISONED, "data.workers=2").launch(launcher=DDP)
     alone = Run(tmp_path / "one", tmp_path / "shards", *POISONED).here()

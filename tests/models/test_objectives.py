@@ -96,6 +96,16 @@ def test_every_parameter_gets_a_gradient():
     assert [name for name, parameter in model.named_parameters() if not parameter.grad.any()] == []
 
 
+def test_activation_checkpointing_keeps_far_less_for_the_backward_pass():
+    def kept_bytes(*overrides):
+        (model, images, seeds), sizes = tiny_model("model.depth=8", *overrides), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.nbytes), lambda _: None):
+            model(images, seeds)
+        return sum(sizes)
+
+    assert kept_bytes("train.activation_checkpointing=true") < kept_bytes() / 5
+
+
 def test_one_batch_can_be_overfitted():
     model, images, seeds = tiny_model("objective.decoder.width=64")
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)

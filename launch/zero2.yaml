@@ -1,0 +1,9 @@
+# Ranks share out the optimizer's state and the gradients.
+#   accelerate launch --config_file launch/zero2.yaml --num_processes 8 train.py CONFIG
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+num_processes: 2
+deepspeed_config:
+  zero_stage: 2
+  zero3_init_flag: false
+  deepspeed_multinode_launcher: standard  # one launcher on each machine, as for DDP
