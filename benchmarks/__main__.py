@@ -7,11 +7,14 @@ import torch
 
 from benchmarks.cluster import billion, save
 from benchmarks.harness import ON_GPU, SHARED_DATA, Bench
+from benchmarks.imagery import files, windows
 from benchmarks.resuming import resume
 from benchmarks.throughput import overhead, throughput
 from mae.data.workers import cores_per_rank
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (throughput, overhead, resume, save, billion)}
+BENCHMARKS = {
+    benchmark.__name__: benchmark for benchmark in (throughput, overhead, resume, save, billion, files, windows)
+}
 
 
 def main() -> None:

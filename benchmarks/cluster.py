@@ -94,7 +94,8 @@ def billion(bench: Bench) -> None:
 def _first_batch(config: Config) -> tuple[float, float, float]:
     imports = psutil.Process().memory_info().rss / 1e6
     # The first rank alone measures these, on the first start alone.
-    known = {"data.file_bands": 3, "data.dtype": "uint8", "data.mean": (0.5,) * 3, "data.std": (0.25,) * 3}
+    known = {"data.file_bands": 3, "data.dtype": "uint8", "data.masked": False, "data.windows": False}
+    known |= {"data.mean": (0.5,) * 3, "data.std": (0.25,) * 3}
 
     def start() -> None:
         data, resolved = prepared(with_settings(config, known))

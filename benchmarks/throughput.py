@@ -1,9 +1,9 @@
 """Images a second and peak memory beside the peer: the step alone, input alone, and end to end."""
 
-import statistics
+import shutil
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +21,8 @@ from mae.engine.strategy import DTYPES, Replicated
 from mae.models.objectives import MaskedAutoencoder
 from mae.recipes.pretrain import pretrain
 
-_ROUNDS = 3  # timed, after one to warm up; the median counts
+# Contenders take turns, and each one's best round counts: on a shared machine, noise only ever slows a round down.
+_TURNS, _ROUNDS = 2, 3  # rounds are timed after one to warm up
 _HEADER = ["", "mae, images/s", "Peer, images/s", "Ratio", "mae, GB", "Peer, GB", "Ratio"]
 
 
@@ -31,28 +32,36 @@ class Speed(NamedTuple):
 
 
 def throughput(bench: Bench) -> None:
-    batch, steps = (256, 60) if ON_GPU else (8, 1)
+    batch, steps = (256, 20) if ON_GPU else (4, 1)
     config = _with_batch(bench, "vit-b", batch)
-    ours_alone, ours_whole = isolated(_our_step, config, steps), isolated(_our_run, config, steps)
-    rows = [_row("Input alone, for each core", isolated(_our_input, config), isolated(_peer_input, config))]
-    for compiled in (False, True) if ON_GPU else (False,):
-        peer = "peer compiled" if compiled else "peer eager"
-        rows.append(_row(f"Step alone, {peer}", ours_alone, isolated(_peer_step, config, steps, compiled)))
-        # The peer gets the better of two worker counts.
-        workers = (cores_per_rank(), cores_per_rank() - 2) if ON_GPU else (0, 1)
-        theirs = max(isolated(_peer_run, config, steps, compiled, count) for count in workers)
-        rows.append(_row(f"End to end, {peer}", ours_whole, theirs))
+    packed = with_settings(config, {"data.train": str(bench.photo_shards(max_side=500, quality=90))})
+    peers = {"peer eager": False, "peer compiled": True} if ON_GPU else {"peer eager": False}
+    workers = (cores_per_rank(), cores_per_rank() - 2) if ON_GPU else (0, 1)  # the peer gets the better of the two
+
+    rows = [_row("Input alone, for each core", *_contest((_our_input, config), (_peer_input, config)))]
+    rows += [_row("The same, packed at 500 pixels", *_contest((_our_input, packed), (_peer_input, packed)))]
+    ours, *theirs = _contest(
+        (_our_step, config, steps), *((_peer_step, config, steps, each) for each in peers.values())
+    )
+    rows += [_row(f"Step alone, {peer}", ours, speed) for peer, speed in zip(peers, theirs, strict=True)]
+    runs = [(_peer_run, config, steps, compiled, count) for compiled in peers.values() for count in workers]
+    ours, *theirs = _contest((_our_run, config, steps), *runs)
+    rows += [_row(f"End to end, {peer}", ours, max(theirs[2 * n : 2 * n + 2])) for n, peer in enumerate(peers)]
     table(f"vit-b from JPEG shards, batch {config.train.batch_size}, {config.train.precision}", _HEADER, rows)
 
 
 def overhead(bench: Bench) -> None:
     """The trainer beside a bare loop on the same model and loader. Small steps, where overhead shows most."""
-    steps, pairs = 300 if ON_GPU else 25, []
-    for _ in range(3):
-        config = _with_batch(bench, "cifar100", 32)
-        pairs.append((isolated(_our_run, config, steps).images_per_s, isolated(_bare_run, config, steps).images_per_s))
-    trainer, bare = map(statistics.median, zip(*pairs, strict=True))
+    config, steps = _with_batch(bench, "cifar100", 32), 300 if ON_GPU else 10
+    trainer, bare = (
+        speed.images_per_s for speed in _contest((_our_run, config, steps), (_bare_run, config, steps), turns=4)
+    )
     table("cifar100's model", ["Trainer, images/s", "Bare loop, images/s", "Ratio"], [(trainer, bare, trainer / bare)])
+
+
+def _contest(*contenders: tuple[Any, ...], turns: int = _TURNS) -> list[Speed]:
+    speeds = [[isolated(*contender) for contender in contenders] for _ in range(turns)]
+    return list(map(max, zip(*speeds, strict=True)))
 
 
 def _with_batch(bench: Bench, preset: str, batch: int) -> Config:
@@ -67,7 +76,7 @@ def _row(name: str, ours: Speed, theirs: Speed) -> list[object]:
 
 def _speed(step: Callable[[], object], steps: int, config: Config) -> Speed:
     timings = [seconds_of(step, steps) for _ in range(1 + _ROUNDS)][1:]
-    return Speed(steps * config.train.batch_size / statistics.median(timings), peak_memory_gb(DEVICE))
+    return Speed(steps * config.train.batch_size / min(timings), peak_memory_gb(DEVICE))
 
 
 def _loader(config: Config) -> tuple[TrainingLoader, Config]:
@@ -78,8 +87,8 @@ def _loader(config: Config) -> tuple[TrainingLoader, Config]:
 
 def _per_core(next_batch: Callable[[], object]) -> Speed:
     torch.set_num_threads(1)
-    timings = [seconds_of(next_batch, 16, time.process_time) for _ in range(1 + _ROUNDS)][1:]
-    return Speed(16 * 64 / statistics.median(timings), peak_memory_gb(torch.device("cpu")))
+    timings = [seconds_of(next_batch, 4, time.process_time) for _ in range(1 + _ROUNDS)][1:]
+    return Speed(4 * 64 / min(timings), peak_memory_gb(torch.device("cpu")))
 
 
 def _our_input(config: Config) -> Speed:
@@ -105,8 +114,10 @@ def _peer_step(config: Config, steps: int, compiled: bool) -> Speed:
 
 
 def _our_run(config: Config, steps: int) -> Speed:
-    pretrain(with_settings(config, {"train.steps": (1 + _ROUNDS) * steps, "run.log_every": steps}))
-    return Speed(statistics.median(logged(config, "perf/images_per_s")[1:]), logged(config, "perf/memory_gb")[-1])
+    config = with_settings(config, {"train.steps": (1 + _ROUNDS) * steps, "run.log_every": steps})
+    shutil.rmtree(str(config.run.dir), ignore_errors=True)
+    pretrain(config)
+    return Speed(max(logged(config, "perf/images_per_s")[1:]), logged(config, "perf/memory_gb")[-1])
 
 
 def _peer_run(config: Config, steps: int, compiled: bool, workers: int) -> Speed:

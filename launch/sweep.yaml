@@ -5,7 +5,7 @@ program: train.py
 method: bayes
 metric: {name: val/loss, goal: minimize}
 parameters:
-  data.train: {value: data/cifar100}
+  data.train: {value: data/cifar100/train}
   train.epochs: {value: 5}
   optim.base_lr: {distribution: log_uniform_values, min: 0.002, max: 0.05}
   optim.weight_decay: {values: [0.01, 0.05, 0.2]}

@@ -18,6 +18,13 @@ class Batch(NamedTuple):
         inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in self.inputs.items()}
         return Batch(inputs, self.weights.to(device, non_blocking=True), self.unreadable)
 
+    def summed(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Weighted sums of a task's per-sample metrics, and of the `weight`s, which the task may scale."""
+        weights = self.weights * metrics["weight"] if "weight" in metrics else self.weights
+        names = [name for name in metrics if name != "weight"]
+        values = torch.stack([metrics[name] for name in names]).where(weights > 0, 0)
+        return dict(zip(names, (values * weights).sum(dim=1), strict=True)) | {"weight": weights.sum()}
+
 
 @dataclass(frozen=True)
 class BatchSplit:

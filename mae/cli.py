@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and refusals are quick."""
 
+import json
 import os
 import sys
 import time
@@ -8,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from mae.errors import RunError
+from mae.errors import RunError, require
 from mae.redaction import redact_urls
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app = typer.Typer(
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as demo or vit-b.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.train=photos/.")]
 DataName = Annotated[str, typer.Argument(metavar="DATA", help="A folder, a shard, a glob, a brace pattern or a URL.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @app.command()
@@ -38,37 +40,76 @@ def pretrain(config: ConfigName, overrides: Overrides = None) -> None:
 
 @app.command()
 def pack(
-    folder: Annotated[str, typer.Argument(help="Images. Top-level subfolders, if all images are in one, are classes.")],
+    folder: Annotated[str, typer.Argument(help="Images, labelled by their top-level subfolders or by a CSV, or not.")],
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    overrides: Overrides = None,
     max_side: Annotated[int | None, typer.Option(min=1, help="Shrink larger photographs to this long side.")] = None,
     quality: Annotated[int | None, typer.Option(min=1, max=100, help="Re-encode photographs as JPEG.")] = None,
 ) -> None:
     """Pack images into shuffled WebDataset shards. Their bytes are kept unless an option says otherwise."""
+    from mae.config.loader import load_config
     from mae.console import say
     from mae.data.pack import pack
 
-    packed = pack(folder, out_dir, max_side, quality)
+    packed = pack(folder, out_dir, max_side, quality, load_config("vit-b", overrides or []).data)
     for line in packed.left_out:
         say(f"Left out {line}")
     say(f"Packed {packed.samples:,} images into {packed.shards:,} shards in {out_dir}.")
 
 
 @app.command()
-def index(data: DataName) -> None:
+def index(data: DataName, overrides: Overrides = None) -> None:
     """Build the shard index now, rather than on first use."""
-    from mae.config.schema import DataConfig
+    from mae.config.loader import load_config
     from mae.console import say
     from mae.data.dataset import open_dataset
     from mae.data.sources import find
     from mae.ranks import Ranks
 
     source = find(data)
-    samples = len(open_dataset(source, DataConfig(), Ranks()))
+    samples = len(open_dataset(source, load_config("vit-b", overrides or []).data, Ranks()))
     say(
         f"{samples:,} samples in {len(source.shards):,} shards."
         if source.shards
         else f"{samples:,} images; no index needed."
     )
+
+
+@app.command()
+def inspect(
+    data: DataName,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    config: Annotated[str, typer.Option(help="The preset or file whose crops and bands to use.")] = "vit-b",
+    sheet: Annotated[Path | None, typer.Option(help="Where to put the contact sheet, a PNG.")] = None,
+) -> None:
+    """Read every sample, and show counts, sizes, bands, statistics, classes, nodata and unreadable files."""
+    from mae.config.loader import load_config
+    from mae.console import messages_to_stderr, say
+
+    settings = load_config(config, overrides or [])
+    _require_new(sheet)
+
+    from mae.recipes import inspection
+
+    with messages_to_stderr():
+        facts = inspection.inspect(data, settings, sheet)
+    say(json.dumps(facts) if as_json else inspection.summary(facts))
+    require(not facts["refusal"], facts["refusal"])
+
+
+@app.command()
+def download(
+    name: Annotated[str, typer.Argument(help="cifar100")],
+    out_dir: Annotated[Path, typer.Argument(help="A new folder, which will hold train/ and test/.")],
+) -> None:
+    """Fetch a public data set as shards."""
+    require(name == "cifar100", f"There is no download named {name}. The only one is cifar100.")
+
+    from mae.data.cifar import download_cifar100
+
+    download_cifar100(out_dir)
+    print(f"Use data.train={out_dir}/train data.val={out_dir}/test")
 
 
 @app.command()
@@ -91,6 +132,10 @@ def train() -> None:
     script = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     script.command()(pretrain)
     _run(script)
+
+
+def _require_new(path: Path | None) -> None:
+    require(not (path and path.exists()), f"{path} exists. Remove it, or choose another name.")
 
 
 def _run(commands: typer.Typer) -> None:

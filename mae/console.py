@@ -1,7 +1,8 @@
 """The terminal: messages and progress bars share one console, so that they never garble each other."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -23,6 +24,16 @@ def say(message: str) -> None:
     """Tell the user once, however many ranks come this way."""
     if is_first_rank():
         console.print(redact_urls(message).encode(errors="backslashreplace").decode())
+
+
+@contextmanager
+def messages_to_stderr() -> Iterator[None]:
+    """For commands whose standard output is their result."""
+    console.stderr = True
+    try:
+        yield
+    finally:
+        console.stderr = False
 
 
 def with_progress(items: Iterable[Item], description: str, total: int) -> Iterable[Item]:

@@ -39,6 +39,13 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
+def eurosat(shared_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("eurosat")
+    shutil.unpack_archive(shared_data / "eurosat.tar.gz", folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def shards(tmp_path_factory):
     """60 samples in shards of 7, 50 and 3."""
     return support.write_shards(tmp_path_factory.mktemp("shards"), [7, 50, 3])

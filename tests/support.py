@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import rasterio
 import torch
 import webdataset
 from PIL import Image
@@ -22,7 +23,7 @@ from safetensors.torch import load_file
 from mae.batch import BatchSplit
 from mae.config.keys import with_settings
 from mae.config.loader import load_config
-from mae.data.loader import TrainingLoader
+from mae.data.loader import EvaluationLoader, TrainingLoader
 from mae.data.prepare import find_sources, prepare_data
 from mae.ranks import Ranks
 from mae.recipes.pretrain import pretrain
@@ -80,11 +81,17 @@ def poisoned_folder(folder):
     """Sixteen arrays. One overflows fp32, so exactly one step in each epoch of two is not finite."""
     folder.mkdir()
     for number in range(16):
-        np.save(folder / f"{number}.npy", picture(number).astype("float32") * (1e30 if number == 5 else 1))
+        np.save(folder / f"{number}.npy", picture(number).astype("float32") * (1e25 if number == 5 else 1))
     return folder
 
 
-POISONED = ["data.mean=[99,99,99]", "data.std=[50,50,50]", "data.val=null", "objective.norm_pix=false"]
+POISONED = [
+    "data.mean=[99,99,99]",
+    "data.std=[50,50,50]",
+    "data.val=null",
+    "objective.norm_pix=false",
+    "data.windows=false",
+]
 
 
 def tiny_config(*overrides):
@@ -102,6 +109,33 @@ def loader(source, *overrides, rank=0, world_size=1):
     data, config = prepared(source, *overrides)
     split = BatchSplit(config.train.batch_size, config.train.micro_batch_size, rank, world_size)
     return TrainingLoader(data.train, config, split, CPU)
+
+
+def views(source, *overrides):
+    """Every sample's evaluation inputs, by key."""
+    data, config = prepared(source, "data.holdout=0", *overrides)
+    batch = EvaluationLoader(data.train, config.data, BatchSplit(1, 1), CPU).examples(len(data.train))
+    keys = map(data.train.key, *data.train.locate(np.arange(len(data.train))))
+    return {
+        key: {name: batch.inputs[name][slot] for name in batch.inputs if name != "seeds"}
+        for slot, key in enumerate(keys)
+    }
+
+
+def write_geotiff(path, values, *, nodata=None, names=None, mask=None, **options):
+    """`values` is [bands, height, width]."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    count, height, width = values.shape
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0), "photometric": "minisblack"}
+    with rasterio.open(
+        path, "w", "GTiff", width, height, count, dtype=values.dtype, nodata=nodata, **place, **options
+    ) as file:
+        file.write(values)
+        if names:
+            file.descriptions = names
+        if mask is not None:
+            file.write_mask(mask)
+    return path.parent
 
 
 def free_port():

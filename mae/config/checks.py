@@ -13,7 +13,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "above 0",
         lambda value: value > 0,
-        """data.image_size data.bands data.std data.file_bands data.lanes data.cache_gb
+        """data.image_size data.std data.file_bands data.lanes data.cache_gb
         model.patch_size model.width model.depth model.heads
         objective.decoder.width objective.decoder.depth objective.decoder.heads optim.base_lr optim.clip
         optim.max_skipped train.batch_size train.micro_batch_size train.epochs train.steps run.log_every
@@ -38,6 +38,7 @@ def check(config: Config) -> None:
         all(side % patch_size == 0 for side in data.image_size),
         f"data.image_size={list(data.image_size)} must be a multiple of model.patch_size={patch_size}.",
     )
+    require(len(data.display_bands or "RGB") in (1, 3), "data.display_bands takes three bands, or one.")
     patches = math.prod(config.grid)
     require(
         0 < config.visible_patches < patches,

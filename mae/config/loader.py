@@ -1,6 +1,7 @@
 """Turn a preset or a YAML file, and key=value overrides, into a checked `Config`."""
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,13 +13,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mae.config.checks import check
-from mae.config.keys import flatten, public_settings, settings_of
+from mae.config.keys import flatten, public_settings, settings_of, with_settings
 from mae.config.schema import Config
 from mae.errors import UserError, require
 
 _HERE = Path(__file__).parent
 PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"  # wheel, else checkout
 _KEYS = list(settings_of(Config()))
+_BAND_LISTS = ("data.bands", "data.target_bands", "data.display_bands")
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 
 
@@ -53,6 +55,9 @@ def from_settings(settings: Mapping[str, Any]) -> Config:
                 reason = "it takes a list of the right length, in square brackets"
             raise UserError(f"{key} cannot be {value!r}: {reason}.") from None
     config = cast(Config, OmegaConf.to_object(merged))
+    if config.data.nodata is not None and not math.isfinite(config.data.nodata):
+        config = with_settings(config, {"data.nodata": None})  # such values are always nodata
+    config = with_settings(config, {key: _band_list(settings_of(config)[key]) for key in _BAND_LISTS})
     check(config)
     return config
 
@@ -125,6 +130,11 @@ def _escaped(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _band_list(bands: tuple[int | str, ...] | None) -> tuple[int | str, ...] | None:
+    """The schema allows both numbers and names, so it has not told them apart."""
+    return bands and tuple(int(band) if str(band).isdecimal() else band for band in bands)
 
 
 def _members(group: str) -> list[str]:

@@ -37,7 +37,7 @@ def settings_page() -> str:
 
 def _rows(group: Any, prefix: str) -> Iterator[str]:
     definition: Any = ast.parse(inspect.getsource(type(group))).body[0]
-    for statement, following in itertools.pairwise([*definition.body, None]):
+    for statement, following in itertools.pairwise([*definition.body, definition]):
         if isinstance(statement, ast.AnnAssign):
             name = ast.unparse(statement.target)
             value = getattr(group, name)

@@ -21,20 +21,40 @@ class DataConfig:
     """Samples of `train` kept for validation when `val` is unset. Unset: 5%, at most 1,000, and none of under 128."""
     image_size: tuple[int, int] = (224, 224)
     """One number, or [height, width]."""
-    bands: tuple[int, ...] | None = None
-    """The bands to use, counted from 1, such as [4, 3, 2]. Unset: all."""
+    bands: tuple[int | str, ...] | None = None
+    """The bands that the encoder sees, by name or counted from 1: [B04, B03, B02] or [4, 3, 2]. Unset: all."""
+    target_bands: tuple[int | str, ...] | None = None
+    """The bands to predict. Unset: `bands`."""
+    display_bands: tuple[int | str, ...] | None = None
+    """The bands that pictures show as red, green and blue. Unset: true colour if it can be told, else the first."""
     mean: tuple[float, ...] | None = None
-    """One for each band used: on a 0 to 1 scale for 8-bit images, otherwise in stored units. Unset: measured."""
+    """One for each of `bands`, then for each other target: from 0 to 1 for 8 bits, else as stored. Unset: measured."""
     std: tuple[float, ...] | None = None
     """As `mean`."""
+    nodata: float | None = None
+    """A value that marks gaps, beside NaN and the files' own tags and masks. Unset: -9999 or -32768, if they occur."""
     file_bands: int | None = None
     """How many bands the files hold. Unset: read from the data."""
+    band_names: tuple[str, ...] | None = None
+    """The names of all the files' bands. Unset: read from the data."""
     dtype: PixelType | None = None
     """The type in which pixels travel to the device: uint8, uint16, int16 or float32. Unset: read from the data."""
+    masked: bool | None = None
+    """Send a mask of nodata with each image. Unset: for all but photographs."""
+    windows: bool | None = None
+    """Crop images at their own resolution where they are large enough. Unset: for all but photographs."""
+    group_bands: bool = True
+    """In a folder, take files such as `a_B01.tif` and `a_B02.tif` for the bands of one image."""
+    labels: str | None = None
+    """A CSV file of images and labels. Unset: a `labels.csv` or `metadata.csv` with the images, else their folders."""
+    label_field: str | None = None
+    """The CSV column or `.json` field that holds the label. Unset: `label`, `class` and the like."""
     crop_scale: tuple[float, float] = (0.2, 1.0)
     """The least and greatest share of an image's area that a training crop covers."""
     flip: bool = True
     """Mirror half of the training crops."""
+    turns: bool = False
+    """Give training crops random quarter turns, for imagery that has no up."""
     eval_crop: float = 0.875
     """The share of an image's side that the central evaluation crop covers."""
     max_unreadable: float = 0.2
@@ -49,6 +69,15 @@ class DataConfig:
     """The limit on that cache."""
     workers: int | None = None
     """Loader processes for each rank. Unset: a GPU's share of the cores, at most 16; an eighth of them on a CPU."""
+
+    @property
+    def carried_bands(self) -> tuple[int, ...]:
+        """The numbers of the bands in a batch: the inputs, then the other targets. Names must have been resolved."""
+        inputs = tuple(map(int, self.bands or ()))
+        return inputs + tuple(int(band) for band in self.target_bands or () if int(band) not in inputs)
+
+    def band_name(self, number: int | str) -> str:
+        return self.band_names[int(number) - 1] if self.band_names else str(number)
 
 
 @dataclass(frozen=True)

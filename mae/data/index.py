@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from webdataset.tariterators import base_plus_ext
 
+from mae.data.bands import band_of, band_order
 from mae.data.cache import digest, home_cache
 from mae.data.decode import IMAGE_EXTENSIONS
 from mae.data.sources import is_clutter, is_image
@@ -28,7 +29,7 @@ class Row(NamedTuple):
     start: int
     stop: int
     image_start: int
-    image_size: int
+    image_size: int  # 0 where each band is a member of its own
 
 
 class Summary(NamedTuple):
@@ -67,10 +68,10 @@ def build_index(path: Path) -> Summary:
     rows, names = [], []
     with tarfile.open(path, "r:") as tar:
         for members in samples_in(tar):
-            if image := image_member(members):
+            if images := image_members(members):
                 stop = members[-1].offset_data + members[-1].size
-                rows.append(Row(members[0].offset, stop, image.offset_data, image.size))
-                names.append(image.name)
+                rows.append(Row(members[0].offset, stop, images[0].offset_data, images[0].size * (len(images) == 1)))
+                names.append(images[0].name)
         end = tar.offset
     # tarfile takes a cut at or inside a header, or a damaged header, for the end of the archive.
     with path.open("rb") as file:
@@ -80,7 +81,10 @@ def build_index(path: Path) -> Summary:
         raise tarfile.ReadError(f"it breaks off after {len(rows)} samples")
 
     spread = rows[:: len(rows) // _DIGESTED_SAMPLES + 1]
-    contents = [read_range(path, row.image_start, min(row.image_size, 1 << 16)) for row in spread]
+    contents = [
+        read_range(path, row.image_start, min(row.stop - row.image_start, row.image_size or 1 << 9, 1 << 16))
+        for row in spread
+    ]
     table = b"".join(_ROW.pack(*row) for row in rows)
     summary = Summary(len(rows), path.stat().st_size, digest(names, table, contents))
     with replacing(rows_path(summary.digest)) as scratch:
@@ -102,11 +106,18 @@ def samples_in(tar: tarfile.TarFile) -> Iterator[list[tarfile.TarInfo]]:
             yield list(members)
 
 
-def image_member(members: list[tarfile.TarInfo]) -> tarfile.TarInfo | None:
-    """A sample's image: `x.jpg` before `x.mask.png`, and either before `x.npy`, which may be an embedding."""
+def image_members(members: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
+    """A sample's bands, or else its image: `x.jpg` before `x.mask.png`, and both before `x.npy`, often an embedding."""
 
     def rank(member: tarfile.TarInfo) -> tuple[bool, bool]:
-        extension = base_plus_ext(member.name)[1].lower()
+        extension = extension_of(member)
         return extension.endswith("npy"), extension not in IMAGE_EXTENSIONS
 
-    return min((member for member in members if is_image(member.name)), key=rank, default=None)
+    images = [member for member in members if is_image(member.name)]
+    if len(images) > 1 and len(bands := [member for member in images if band_of(member.name)[1]]) > 1:
+        return sorted(bands, key=lambda member: band_order(band_of(member.name)[1]))
+    return sorted(images, key=rank)[:1]
+
+
+def extension_of(member: tarfile.TarInfo) -> str:
+    return base_plus_ext(member.name)[1].lower()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,10 +12,10 @@ from torch.utils.data import get_worker_info
 from mae.batch import Batch, BatchSplit
 from mae.config.schema import Config, DataConfig
 from mae.data.dataset import Dataset
-from mae.data.decode import Undecodable, decode
 from mae.data.hashing import Integers, Purpose, hashed, uniform
 from mae.data.order import Order
-from mae.data.transforms import DRAWS, evaluation_view, training_view
+from mae.data.raster import Undecodable
+from mae.data.transforms import DRAWS, View, evaluation_view, training_view
 from mae.data.workers import cores_per_rank, in_workers
 from mae.errors import UserError
 
@@ -43,7 +44,7 @@ class TrainingLoader:
 
         shards, rows = self.order.samples(positions)
         draws = uniform(self.seed, Purpose.CROP, positions[:, None], np.arange(DRAWS)).tolist()
-        images, unreadable = _empty_images(len(slots), self.config), []
+        images, unreadable = _Images(len(slots), self.config), []
         for slot, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
             try:
                 images[slot] = self._view(shard, row, draws[slot])
@@ -52,10 +53,10 @@ class TrainingLoader:
                 unreadable += [f"{self.dataset.name(shard, row)}: {reason}"] * int(is_real[slot])
         return _batch(images, hashed(self.seed, Purpose.MASK, positions), is_real, unreadable)
 
-    def _view(self, shard: int, row: int, draws: list[float]) -> Tensor:
-        return training_view(decode(self.dataset.read(shard, row)), self.config, draws)
+    def _view(self, shard: int, row: int, draws: list[float]) -> View:
+        return self.dataset.read(shard, row, partial(training_view, config=self.config, draws=draws))
 
-    def _replacement(self, shard: int, position: int, draws: list[float]) -> Tensor:
+    def _replacement(self, shard: int, position: int, draws: list[float]) -> View:
         for attempt, choice in enumerate(hashed(self.seed, Purpose.REPLACEMENT, position, np.arange(_ATTEMPTS))):
             if attempt < _NEARBY_ATTEMPTS:
                 row = int(choice % self.dataset.counts[shard])
@@ -90,14 +91,14 @@ class EvaluationLoader:
         return self._build(*self.split.micro_slots(number))
 
     def _build(self, numbers: Integers, is_real: np.ndarray) -> Batch:
-        images, unreadable = _empty_images(len(numbers), self.config), []
+        images, unreadable = _Images(len(numbers), self.config), []
         shards, rows = self.dataset.locate(numbers)
         for slot, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
             try:
-                images[slot] = evaluation_view(decode(self.dataset.read(shard, row)), self.config)
+                images[slot] = self.dataset.read(shard, row, partial(evaluation_view, config=self.config))
             except Undecodable as reason:  # left out: a replacement would count another sample twice
                 unreadable += [f"{self.dataset.name(shard, row)}: {reason}"] * int(is_real[slot])
-                images[slot], is_real[slot] = 0, False
+                images[slot], is_real[slot] = View(torch.zeros(()), None), False
         return _batch(images, hashed(Purpose.EVALUATION, numbers), is_real, unreadable)
 
 
@@ -110,15 +111,29 @@ def _ahead(
     return in_workers(build, numbers, workers, pin_memory=device.type == "cuda")
 
 
-def _empty_images(count: int, config: DataConfig) -> Tensor:
+class _Images:
+    """A batch's pixels, and its mask of nodata if the set has one, filled a view at a time."""
+
+    def __init__(self, count: int, config: DataConfig) -> None:
+        shape = (count, *config.image_size, len(config.carried_bands))
+        self.tensors = {"images": _empty(shape, getattr(torch, str(config.dtype)))}
+        if config.masked:
+            self.tensors["valid"] = _empty(shape, torch.bool)
+
+    def __setitem__(self, slot: int, view: View) -> None:
+        self.tensors["images"][slot] = view.pixels
+        if "valid" in self.tensors:
+            self.tensors["valid"][slot] = True if view.valid is None else view.valid
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """[count, bands, height, width], with bands adjacent in memory, as decoders give them and patches want them."""
-    shape = (count, *config.image_size, len(config.bands or ()))
-    images = torch.empty(shape, dtype=getattr(torch, str(config.dtype)))
+    images = torch.empty(shape, dtype=dtype)
     if get_worker_info():
         images.share_memory_()  # filled in place, so sending it copies nothing
     return images.permute(0, 3, 1, 2)
 
 
-def _batch(images: Tensor, seeds: Integers, is_real: np.ndarray, unreadable: list[str]) -> Batch:
-    inputs = {"images": images, "seeds": torch.from_numpy(seeds)}
+def _batch(images: _Images, seeds: Integers, is_real: np.ndarray, unreadable: list[str]) -> Batch:
+    inputs = images.tensors | {"seeds": torch.from_numpy(seeds)}
     return Batch(inputs, torch.from_numpy(is_real).float(), tuple(unreadable))

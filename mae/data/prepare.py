@@ -6,12 +6,13 @@ from typing import NamedTuple
 from mae.config.schema import DataConfig
 from mae.console import say
 from mae.data.cache import digest
-from mae.data.dataset import Dataset, open_dataset
+from mae.data.dataset import Dataset, open_dataset, windowed
 from mae.data.remote import is_remote
 from mae.data.shards import Shards
 from mae.data.sources import Source, absolute, find
 from mae.data.staging import needs_staging
-from mae.data.statistics import describe_pixels
+from mae.data.statistics import with_statistics
+from mae.data.survey import describe_files
 from mae.errors import UserError, require
 from mae.ranks import Ranks
 from mae.redaction import redact
@@ -50,25 +51,30 @@ def prepare_data(sources: tuple[Source, Source | None], config: DataConfig, rank
     fingerprint = digest(train.store.fingerprint, val and val.store.fingerprint)
     _report_empty_shards(train)
 
-    holdout = 0 if val else _holdout(len(train), config)
+    whole = train
+    config = ranks.from_first(lambda: describe_files(whole, config))
+    train, val = windowed(train, config, ranks), val and windowed(val, config, ranks)
+    holdout = 0 if val else _holdout(train, config)
     if holdout:
         train, val = train.split(holdout)
         say(f"No data.val: {holdout:,} samples are held out of training.")
     elif not val:
-        say("No data.val, and none held out: there will be no held-out loss.")
+        say("No data.val, and no samples are held out: there will be no held-out loss.")
 
     config = replace(
         config, train=absolute(str(config.train)), val=config.val and absolute(config.val), holdout=holdout
     )
-    config = ranks.from_first(lambda: describe_pixels(train, _with_order(train, config)))
+    config = ranks.from_first(lambda: with_statistics(train, _with_order(train, config)))
     return Data(train, val, config, fingerprint)
 
 
-def _holdout(samples: int, config: DataConfig) -> int:
-    if config.holdout is None:
-        return min(samples // 20, 1000) if samples >= 128 else 0
-    require(config.holdout < samples, f"data.holdout={config.holdout} leaves none of {samples} samples to train on.")
-    return config.holdout
+def _holdout(dataset: Dataset, config: DataConfig) -> int:
+    samples = len(dataset)
+    count = config.holdout if config.holdout is not None else min(samples // 20, 1000) if samples >= 128 else 0
+    if not count or (count < samples and len(dataset.split(count)[0])):
+        return count
+    require(config.holdout is None, f"data.holdout={count} leaves none of {samples} samples to train on.")
+    return 0
 
 
 def _report_empty_shards(dataset: Dataset) -> None:

@@ -11,10 +11,22 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from webdataset.tariterators import base_plus_ext
 
 from mae.console import say, with_progress
 from mae.data.cache import ShardCache, digest
-from mae.data.index import Row, Summary, index_folder, read_range, read_row, rows_path, samples_in
+from mae.data.decode import File
+from mae.data.index import (
+    Row,
+    Summary,
+    extension_of,
+    image_members,
+    index_folder,
+    read_range,
+    read_row,
+    rows_path,
+    samples_in,
+)
 from mae.data.remote import is_remote, retrying, version
 from mae.data.staging import ShardFile
 from mae.data.workers import in_workers
@@ -42,19 +54,33 @@ class Shards:
         self.fingerprint = digest([summary.digest for summary in self.summaries])
         self._wanted: Sequence[int] = ()
 
-    def read(self, shard: int, number: int) -> bytes:
-        return self._with_sample(shard, number, lambda path, row: read_range(path, row.image_start, row.image_size))
+    def files(self, shard: int, number: int) -> list[File]:
+        def read(path: Path, row: Row) -> list[File]:
+            if row.image_size:
+                return [File("", read_range(path, row.image_start, row.image_size))]
+            return [File(member.name, _content(path, member)) for member in image_members(_members_at(path, row))]
+
+        return self._with_sample(shard, number, read)
+
+    def members(self, shard: int, number: int, extensions: Sequence[str]) -> dict[str, bytes]:
+        def read(path: Path, row: Row) -> dict[str, bytes]:
+            by_extension = {extension_of(member): member for member in _members_at(path, row)}
+            return {name: _content(path, member) for name, member in by_extension.items() if name in extensions}
+
+        return self._with_sample(shard, number, read)
+
+    def key(self, shard: int, number: int) -> str:
+        return self._with_sample(shard, number, lambda path, row: base_plus_ext(_members_at(path, row)[0].name)[0])
 
     def name(self, shard: int, number: int) -> str:
-        def member_name(path: Path, row: Row) -> str:
-            with path.open("rb") as file:
-                file.seek(row.start)
-                with tarfile.open(fileobj=file, mode="r:") as tar:
-                    return next(
-                        member.name for member in next(samples_in(tar)) if member.offset_data == row.image_start
-                    )
+        image = self._with_sample(shard, number, lambda path, row: image_members(_members_at(path, row))[0])
+        return f"{image.name} in {redact(self.locations[shard])}"
 
-        return f"{self._with_sample(shard, number, member_name)} in {redact(self.locations[shard])}"
+    def corner(self, number: int) -> None:
+        """Each sample is a whole image."""
+
+    def version(self, shard: int) -> str:
+        return self._file(shard)[0].key
 
     def prefetch(self, shards: Sequence[int]) -> None:
         """Bring shards into the cache in the background, in the order given."""
@@ -122,6 +148,17 @@ class Shards:
             summaries = summaries[-1:] or [retrying(lambda: file.scan(file.path), location)]
             write_text(stored, json.dumps(summaries))
         return summaries[0]
+
+
+def _members_at(path: Path, row: Row) -> list[tarfile.TarInfo]:
+    with path.open("rb") as file:
+        file.seek(row.start)
+        with tarfile.open(fileobj=file, mode="r:") as tar:
+            return next(samples_in(tar))
+
+
+def _content(path: Path, member: tarfile.TarInfo) -> bytes:
+    return read_range(path, member.offset_data, member.size)
 
 
 def manifest_path(locations: list[str]) -> Path:

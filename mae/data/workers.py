@@ -1,9 +1,10 @@
 """An ordered parallel map. Torch's loader provides the processes: they share tensors and exit with their parent."""
 
+import itertools
 import os
 import signal
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -43,6 +44,17 @@ def in_workers(
             yield outcome
     finally:
         del outcomes  # ends the workers now, even while a traceback holds this frame
+
+
+def in_chunks(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """`in_workers` for many small items, where passing each alone would cost more than the work."""
+    size = min(256, len(items) // (4 * cores_per_rank()) + 1)
+    chunks = [items[start : start + size] for start in range(0, len(items), size)]
+    return itertools.chain.from_iterable(in_workers(partial(_mapped, work), chunks))
+
+
+def _mapped(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    return [work(item) for item in items]
 
 
 def _outcome(work: Callable[[Item], Result], item: Item) -> Result | Exception:

@@ -24,7 +24,10 @@ _LOSS_SCALE = "loss_scale"
 
 
 class Strategy(ABC):
-    """Runs a task: a module that maps a batch's inputs to per-sample metrics, each [batch], `loss` among them."""
+    """Runs a task: a module that maps a batch's inputs to per-sample metrics, each [batch], `loss` among them.
+
+    A metric named `weight`, from 0 to 1, says how much each sample counts.
+    """
 
     name: str
     is_compiled: bool
@@ -97,7 +100,7 @@ class Strategy(ABC):
 
     def _forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Metrics]:
         """The loss to take the gradient of, and the metrics' sums."""
-        sums = {name: values @ batch.weights for name, values in model(**batch.inputs).items()}
+        sums = batch.summed(model(**batch.inputs))
         # Ranks' gradients are averaged, so this makes every sample count for one part in the global batch.
         loss = sums["loss"] * (self.runtime.ranks.size / self.config.train.batch_size)
         if self.loss_scale:

@@ -48,16 +48,14 @@ class Tally:
         self._count_unreadable([line for lines in unreadable for line in lines], step)
         for by_rank in zip(*steps, strict=True):
             norms, *columns = zip(*by_rank, strict=True)
-            means = {
-                name: sum(column) / self.config.train.batch_size
-                for name, column in zip(self._names, columns, strict=True)
-            }
-            self._count_step(means | {"grad_norm": norms[0]})
+            self._count_step(dict(zip(self._names, map(sum, columns), strict=True)) | {"grad_norm": norms[0]})
 
     def row(self) -> dict[str, float]:
         """Means since the last row, and counts since the start of the run."""
         totals = self.totals
-        means = {f"train/{name}": total / totals.good_steps for name, total in totals.sums.items()}
+        means = {"train/grad_norm": totals.sums.pop("grad_norm") / totals.good_steps} if totals.good_steps else {}
+        if weight := totals.sums.pop("weight", 0):
+            means = {f"train/{name}": total / weight for name, total in totals.sums.items()} | means
         totals.sums, totals.good_steps = {}, 0
         return means | {"train/skipped_steps": totals.skipped_steps, "data/replaced": totals.replaced}
 

@@ -26,15 +26,15 @@ class HeldOut:
                 if should_stop():
                     return None
                 batch = batch.to(self.loader.device)
-                metrics = task(**batch.inputs)
-                values = torch.stack([batch.weights, *metrics.values()])  # [1 + metrics, batch]
-                sums.append(values.where(batch.weights > 0, 0).sum(dim=1))
+                metrics = batch.summed(task(**batch.inputs))
+                sums.append(torch.stack(list(metrics.values())))
                 unreadable.update(batch.unreadable)
 
         shares = self.ranks.gather((torch.stack(sums).cpu().double().sum(dim=0).tolist(), unreadable))
         for line in sorted(set().union(*(lines for _, lines in shares)) - self._reported):
             say(f"Left out unreadable held-out sample {line}")
             self._reported.add(line)
-        count, *totals = map(sum, zip(*(share for share, _ in shares), strict=True))
-        require(count, "None of the held-out samples can be read. Check data.val.")
-        return {f"val/{name}": total / count for name, total in zip(metrics, totals, strict=True)}
+        totals = dict(zip(metrics, map(sum, zip(*(share for share, _ in shares), strict=True)), strict=True))
+        weight = totals.pop("weight")
+        require(weight, "None of the held-out samples has anything to score. Check data.val.")
+        return {f"val/{name}": total / weight for name, total in totals.items()}

@@ -12,6 +12,10 @@ class Mask(NamedTuple):
     visible: Tensor  # [batch, visible] patch numbers
     hidden: Tensor  # [batch, hidden]
 
+    def is_hidden(self) -> Tensor:
+        """[batch, patches], in raster order."""
+        return torch.cat(self, dim=1).argsort(dim=1) >= self.visible.shape[1]
+
 
 def random_mask(noise: Tensor, visible_count: int) -> Mask:
     """Keep each image's lowest-noise patches: one argsort for the whole batch."""

@@ -33,8 +33,6 @@ def _assemble(config: Config, data: Data, runtime: Runtime) -> tuple[MaskedAutoe
         if metrics is None:
             return None
         panels = pictures.reconstruct(model, **examples.inputs)
-        return Report(
-            metrics, {"reconstruction": pictures.draw(panels, caption, is_8_bit=config.data.dtype == "uint8")}
-        )
+        return Report(metrics, {"reconstruction": pictures.draw(panels, caption, config.data)})
 
     return model, Job(training.batches, evaluate, data.fingerprint, model.flops_per_image())

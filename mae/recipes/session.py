@@ -70,6 +70,8 @@ def _announce(config: Config, data: Data, task: torch.nn.Module) -> None:
         f"{len(data.train):,} samples at {height}×{width}×{len(config.data.bands or ())} {config.data.dtype}; "
         f"{parameters / 1e6:.3g}M parameters; {config.train.steps:,} steps of {config.train.batch_size}."
     )
+    if config.train.batch_size > len(data.train):
+        say("The data is smaller than one batch. A lower train.batch_size would learn more from the same work.")
 
 
 def _strategy(task: torch.nn.Module, config: Config, runtime: Runtime) -> Strategy:

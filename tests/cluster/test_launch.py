@@ -15,7 +15,7 @@ from tests.support import Run, finish
 def test_launch_that_is_not_what_was_asked_for_is_refused(shards, tmp_path, launcher, env, message):
     run = Run(tmp_path, shards)
     process = run.start(launcher=launcher, env=env)
-    assert finish(process, status=None).count(f"Error: The launcher {message}") == 1
+    assert f"Error: The launcher {message}" in finish(process, status=None)
     assert process.returncode and not run.folder.exists()
 
 

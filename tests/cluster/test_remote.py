@@ -63,7 +63,7 @@ def assert_two_nodes_read_an_epoch(source, local, tmp_path, *overrides):
     for node in range(2):
         cache = tmp_path / f"node-{node}"
         settings = [*ORDER, SMALL_CACHE, f"data.cache_dir={cache}", "data.mean=[0,0,0]", "data.std=[1,1,1]"]
-        settings += ["data.file_bands=3", "data.dtype=uint8", *overrides]
+        settings += ["data.file_bands=3", "data.dtype=uint8", "data.masked=false", "data.windows=false", *overrides]
         with watching_size(cache) as sizes:
             ours, theirs = (loader(where, *settings, rank=node, world_size=2) for where in (source, local))
             for got, expected in zip(ours.batches(0, 144), theirs.batches(0, 144), strict=True):
@@ -129,7 +129,7 @@ def test_shard_that_changes_on_the_server_is_never_read_stale(tmp_path):
         time.sleep(0.01)
         write_shards(tmp_path / "new", [3, 2]).joinpath("shard-001.tar").replace(folder / "shard-001.tar")
         with pytest.raises(UserError, match=r"shard-001\.tar has changed"):
-            prepared(source)[0].train.read(1, 0)
+            prepared(source)[0].train.store.files(1, 0)
         assert len(prepared(source)[0].train) == 119
 
 

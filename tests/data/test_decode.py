@@ -9,29 +9,38 @@ from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
 from mae.config.schema import DataConfig
-from mae.data.decode import decode
+from mae.data.decode import File, opened
+from mae.data.raster import ArrayRaster, Box
 from mae.data.transforms import DRAWS, random_box, training_view
 from tests.support import loader
 
-PHOTOS = DataConfig(file_bands=3, dtype="uint8")
+PHOTOS = DataConfig(file_bands=3, dtype="uint8", bands=(1, 2, 3))
+
+
+def decode(data):
+    with opened([File("", data)]) as raster:
+        return raster.read(raster.whole).pixels
 
 
 def test_photographs_match_pillows_crop_and_resize(shared_data):
     random, differences = np.random.default_rng(0), []
     for path in sorted((shared_data / "photos").iterdir())[::4]:
         image, draws = Image.open(path).convert("RGB"), random.random(DRAWS).tolist()
-        top, left, height, width = random_box(image.height, image.width, PHOTOS, draws[1:])
+        top, left, height, width = random_box(Box(0, 0, image.height, image.width), PHOTOS, draws[2:])
         theirs = np.array(
             image.crop((left, top, left + width, top + height)).resize((224, 224), Image.Resampling.BICUBIC)
         )
-        ours = training_view(decode(path.read_bytes()), PHOTOS, draws).permute(1, 2, 0).numpy()
+        with opened([File("", path.read_bytes())]) as raster:
+            ours = training_view(raster, None, PHOTOS, draws).pixels.permute(1, 2, 0).numpy()
         differences.append(np.abs(ours.astype(int) - (theirs[:, ::-1] if draws[0] < 0.5 else theirs)).mean())
     assert np.mean(differences) < 0.1
 
 
 def test_crops_are_spread_as_torchvisions():
     torch.manual_seed(0)
-    ours = [random_box(375, 500, PHOTOS, draws) for draws in np.random.default_rng(0).random((4000, DRAWS - 1))]
+    ours = [
+        random_box(Box(0, 0, 375, 500), PHOTOS, draws) for draws in np.random.default_rng(0).random((4000, DRAWS - 2))
+    ]
     theirs = [RandomResizedCrop.get_params(torch.empty(3, 375, 500), (0.2, 1), (3 / 4, 4 / 3)) for _ in range(4000)]
     np.testing.assert_allclose(np.mean(ours, axis=0), np.mean(theirs, axis=0), atol=4)
     np.testing.assert_allclose(np.std(ours, axis=0), np.std(theirs, axis=0), atol=4)
@@ -67,6 +76,6 @@ def test_arrays_may_have_bands_first_or_last(shape):
 def test_resizing_deep_images_does_not_wrap_around():
     pixels = np.zeros((8, 8, 1), "uint16")
     pixels[:, 4:] = 65535
-    config = replace(PHOTOS, file_bands=1, dtype="uint16", image_size=(32, 32), crop_scale=(1, 1))
-    view = training_view(pixels, config, [0.5] * DRAWS)
+    config = replace(PHOTOS, file_bands=1, bands=(1,), dtype="uint16", image_size=(32, 32), crop_scale=(1, 1))
+    view = training_view(ArrayRaster(pixels, is_photograph=True), None, config, [0.5] * DRAWS).pixels
     assert view.min() == 0 and view.max() == 65535

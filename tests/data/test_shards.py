@@ -18,7 +18,9 @@ def opened(source, **settings):
 
 
 def contents(dataset):
-    return [dataset.read(shard, row) for shard, count in enumerate(dataset.counts) for row in range(count)]
+    return [
+        dataset.store.files(shard, row)[0].data for shard, count in enumerate(dataset.counts) for row in range(count)
+    ]
 
 
 @pytest.mark.parametrize(

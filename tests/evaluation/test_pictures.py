@@ -9,22 +9,23 @@ from tests.support import loader, prepared
 
 def model_and_batch(shards, norm_pix):
     settings = [f"objective.norm_pix={norm_pix}", "data.image_size=[16,32]", "objective.mask_ratio=0.75"]
-    return MaskedAutoencoder(prepared(shards, *settings)[1]), loader(shards, *settings).build(0).inputs
+    config = prepared(shards, *settings)[1]
+    return MaskedAutoencoder(config), loader(shards, *settings).build(0).inputs, config.data
 
 
 @pytest.mark.parametrize("norm_pix", [False, True])
 def test_perfect_prediction_draws_the_original(shards, norm_pix):
-    model, inputs = model_and_batch(shards, norm_pix)
-    perfect = model.target(model.patches(inputs["images"]))
-    panels = pictures.panels(model, inputs["images"], perfect, model.mask(inputs["seeds"]))
+    model, inputs, data = model_and_batch(shards, norm_pix)
+    perfect, _ = model.target(model.patches(inputs["images"]), torch.arange(32).expand(8, -1))
+    panels = pictures.panels(model, inputs["images"], None, perfect, model.mask(inputs["seeds"]))
     torch.testing.assert_close(panels.reconstruction, inputs["images"].float(), rtol=0, atol=1e-3)
-    sheet = np.array(pictures.draw(panels, "", is_8_bit=True))[24:]
+    sheet = np.array(pictures.draw(panels, "", data))[24:]
     original, visible, reconstruction, filled = np.split(sheet[:, 6:], 4, axis=1)
     assert (reconstruction == original).all() and (filled == original).all() and (visible != original).any()
 
 
 def test_panels_show_what_the_model_saw_and_what_it_predicted(shards):
-    model, inputs = model_and_batch(shards, False)
+    model, inputs, _ = model_and_batch(shards, False)
     panels = pictures.reconstruct(model, **inputs)
     is_hidden = panels.visible.isnan()
     assert is_hidden.float().mean() == 0.75

@@ -16,7 +16,15 @@ from tests.support import tiny_config
 
 
 def with_bands(config, bands, dtype="float32"):
-    return with_settings(config, {"data.mean": (0.0,) * bands, "data.std": (1.0,) * bands, "data.dtype": dtype})
+    return with_settings(
+        config,
+        {
+            "data.mean": (0.0,) * bands,
+            "data.std": (1.0,) * bands,
+            "data.dtype": dtype,
+            "data.bands": tuple(range(1, bands + 1)),
+        },
+    )
 
 
 def tiny_model(*overrides, bands=3):
@@ -79,14 +87,14 @@ def test_loss_and_every_gradient_equal_hugging_face(norm_pix):
 
 def test_hidden_pixels_change_no_prediction():
     model, images, seeds = tiny_model()
-    patches, mask = model.patches(images), model.mask(seeds)
+    patches, mask = model.patches(images).inputs, model.mask(seeds)
     altered = patches.scatter(1, mask.hidden[..., None].expand(-1, -1, patches.shape[2]), math.nan)
     assert torch.equal(model.predict_all(altered, mask), model.predict_all(patches, mask))
 
 
 def test_predictions_in_raster_order_are_those_that_are_scored():
     model, images, seeds = tiny_model()
-    patches, mask = model.patches(images), model.mask(seeds)
+    patches, mask = model.patches(images).inputs, model.mask(seeds)
     torch.testing.assert_close(take(model.predict_all(patches, mask), mask.hidden), model.predict(patches, mask))
 
 
@@ -137,7 +145,7 @@ def test_initialisation_is_the_papers():
             assert parameter.std().item() == pytest.approx(bound / math.sqrt(3), rel=0.03), name
         else:
             assert (parameter == float(name.endswith("weight"))).all(), name
-    predictions = model.predict(model.patches(images), model.mask(seeds))[0]
+    predictions = model.predict(model.patches(images).inputs, model.mask(seeds))[0]
     assert torch.pdist(predictions).min() > 0.01
 
 

@@ -1,0 +1,121 @@
+"""Look at a sample of the files, and fill in what the settings leave open about their kind."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mae.config.schema import DataConfig
+from mae.console import say
+from mae.data.bands import band_numbers, true_colour
+from mae.data.dataset import Dataset
+from mae.data.hashing import Purpose, hashed, permute
+from mae.data.raster import Box, Raster, Tile, Undecodable, centres, picked
+from mae.data.transforms import Corner
+from mae.data.workers import in_chunks
+from mae.errors import UserError, require
+
+_SURVEYED_SAMPLES = 512
+_PIXELS, _VALUES = 2**19, 2**24  # at most, over all glimpses
+_LARGEST_READ = 512  # pixels a side, of a scene
+_USUAL_FILLS = (-9999, -32768)
+
+
+class Glimpse(NamedTuple):
+    sample: tuple[int, int]
+    tile: Tile  # an even grid of the sample's own values
+    band_names: tuple[str, ...] | None
+    is_photograph: bool
+
+
+def describe_files(dataset: Dataset, config: DataConfig) -> DataConfig:
+    if None in (config.file_bands, config.dtype, config.masked, config.windows):
+        glimpses = survey(dataset, config)
+        nodata = _undeclared_fill(glimpses) if config.nodata is None else config.nodata
+        is_measured = 2 * sum(glimpse.is_photograph for glimpse in glimpses) < len(glimpses)
+        count = config.file_bands or _band_count(dataset, glimpses)
+        names = Counter(glimpse.band_names for glimpse in glimpses if glimpse.tile.pixels.shape[2] == count)
+        found: dict[str, Any] = {
+            "file_bands": count,
+            "band_names": max(names, key=names.__getitem__, default=None),
+            "dtype": _pixel_type(glimpses),
+            "nodata": nodata,
+            "masked": nodata is not None or not all(glimpse.is_photograph for glimpse in glimpses),
+            "windows": is_measured,
+        }
+        config = replace(config, **{key: value for key, value in found.items() if getattr(config, key) is None})
+    return with_band_numbers(config)
+
+
+def with_band_numbers(config: DataConfig) -> DataConfig:
+    count, names = config.file_bands or 0, config.band_names
+    require(len(names or range(count)) == count, f"data.band_names has {len(names or ())} names for {count} bands.")
+    require(config.masked or config.nodata is None, "data.nodata needs data.masked=true.")
+    bands = band_numbers("data.bands", config.bands or range(1, count + 1), count, names)
+    targets = config.target_bands and band_numbers("data.target_bands", config.target_bands, count, names)
+    config = replace(config, bands=bands, target_bands=targets)
+    if not config.display_bands:
+        return replace(config, display_bands=true_colour(count, names))
+    return replace(config, display_bands=band_numbers("data.display_bands", config.display_bands, count, names))
+
+
+def survey(dataset: Dataset, config: DataConfig) -> list[Glimpse]:
+    is_one_shard = len(dataset.counts) == 1
+    pool = dataset if is_one_shard else dataset.split(min(len(dataset), 8 * _SURVEYED_SAMPLES))[1]  # few to fetch
+    count = min(len(pool), _SURVEYED_SAMPLES)
+    numbers = np.sort(permute(np.arange(count), np.full(count, len(pool)), hashed(Purpose.SURVEY).repeat(count)))
+    shards, rows = pool.locate(numbers)
+    rows += pool.starts[shards] - dataset.starts[shards]
+    samples = list(zip(shards.tolist(), rows.tolist(), strict=True))
+    outcomes = list(in_chunks(partial(_glimpse, dataset, config, count), samples))
+    glimpses = [outcome for outcome in outcomes if isinstance(outcome, Glimpse)]
+    if not glimpses:
+        raise UserError(f"None of {count} images could be read, such as {dataset.name(*samples[0])}: {outcomes[0]}.")
+    return glimpses
+
+
+def _glimpse(dataset: Dataset, config: DataConfig, count: int, sample: tuple[int, int]) -> Glimpse | str:
+    def look(raster: Raster, corner: Corner | None) -> Glimpse:
+        box = raster.whole
+        if corner:
+            box = Box(*corner, *config.image_size)
+        elif not raster.is_photograph:
+            height, width = min(raster.height, _LARGEST_READ), min(raster.width, _LARGEST_READ)
+            box = Box((raster.height - height) // 2, (raster.width - width) // 2, height, width)
+        side = math.isqrt(min(_PIXELS, _VALUES // raster.bands) // count)
+        tile = picked(raster.read(box, config.nodata), *(centres(length, min(length, side)) for length in box[2:]))
+        return Glimpse(sample, tile, raster.band_names, raster.is_photograph)
+
+    try:
+        return dataset.read(*sample, look)
+    except Undecodable as reason:
+        return str(reason)
+
+
+def _band_count(dataset: Dataset, glimpses: list[Glimpse]) -> int:
+    examples = {glimpse.tile.pixels.shape[2]: glimpse for glimpse in glimpses}
+    is_grey_among_colour = set(examples) == {1, 3} and examples[1].is_photograph
+    if len(examples) > 1 and not is_grey_among_colour:
+        found = ", ".join(f"{dataset.name(*examples[bands].sample)} has {bands}" for bands in sorted(examples))
+        raise UserError(f"The images differ in their number of bands: {found}. Train on one kind at a time.")
+    return max(examples)
+
+
+def _pixel_type(glimpses: list[Glimpse]) -> str:
+    types = Counter(glimpse.tile.pixels.dtype.name for glimpse in glimpses)
+    if set(types) <= {"uint8", "uint16"} or set(types) == {"int16"}:
+        return types.most_common(1)[0][0]
+    return "float32"
+
+
+def _undeclared_fill(glimpses: list[Glimpse]) -> float | None:
+    """A customary fill value, if it is far more frequent than a measurement would be."""
+    values = [pixels.ravel() if valid is None else pixels[valid] for pixels, valid in (each.tile for each in glimpses)]
+    for fill in _USUAL_FILLS:
+        if any(part.size and np.count_nonzero(part == np.float32(fill)) > max(1, part.size / 100) for part in values):
+            say(f"Taking {fill} for nodata. If it is not, set data.nodata to a value that is.")
+            return float(fill)
+    return None
