@@ -4,13 +4,14 @@ import io
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
-from PIL import Image, TiffImagePlugin
+from PIL import Image
+from PIL import TiffImagePlugin as tiff
 
 from mae.data.bands import band_of
 from mae.data.geotiff import GdalRaster
@@ -20,6 +21,7 @@ from mae.errors import RunError
 
 IMAGE_EXTENSIONS = PHOTO_EXTENSIONS | {"npy"}
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TIFF_COLOURS = {0: 1, 1: 1, 2: 3, 3: 1, 5: 4, 6: 3}  # bands in grey, RGB, palette, CMYK and YCbCr images
 _JPEG_2000 = b"\0\0\0\x0cjP  "
 _GEO_TAGS = {33550, 33922, 34264, 34735, 42112, 42113}  # georeferencing; GDAL's metadata and nodata
 
@@ -70,18 +72,23 @@ def _open(file: File, *, is_band: bool) -> Raster:
 
 def _is_photo_tiff(file: File) -> bool:
     """Whether Pillow reads all of this TIFF. It drops extra bands, bits and nodata without a word."""
-    with (
-        suppress(Image.UnidentifiedImageError, Image.DecompressionBombError),
-        warnings.catch_warnings(action="ignore"),
-        file.open() as stream,
-        Image.open(stream, formats=["TIFF"]) as image,
-    ):
-        tags = image.tag_v2  # type: ignore[attr-defined]
-        has_plain_bands = 0 not in tags.get(TiffImagePlugin.EXTRASAMPLES, ())
-        is_unsigned = set(tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))) == {1}
-        is_shallow = max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))) <= 8 or image.mode.startswith("I;16")
-        return has_plain_bands and is_unsigned and is_shallow and not _GEO_TAGS & set(tags)
-    return False
+    with file.open() as stream, warnings.catch_warnings(action="ignore"):
+        header = stream.read(8)
+        if b"+" in header[:4]:  # BigTIFF
+            return False
+        tags = tiff.ImageFileDirectory_v2(header)
+        stream.seek(tags.next)
+        tags.load(stream)
+        extras, bits = tags.get(tiff.EXTRASAMPLES, ()), max(tags.get(tiff.BITSPERSAMPLE, (1,)))
+        bands, colours = (
+            tags.get(tiff.SAMPLESPERPIXEL, 1),
+            _TIFF_COLOURS.get(tags.get(tiff.PHOTOMETRIC_INTERPRETATION, 1)),
+        )
+        has_only_colours = extras in ((), (1,), (2,)) and bands - len(extras) == colours  # and perhaps alpha
+        is_unsigned = set(tags.get(tiff.SAMPLEFORMAT, (1,))) == {1}
+        return (
+            has_only_colours and is_unsigned and (bits <= 8 or (bits, bands) == (16, 1)) and not _GEO_TAGS & set(tags)
+        )
 
 
 def _open_array(file: File) -> Raster:

@@ -1,6 +1,5 @@
 """Micro-batches as a function of their number, built ahead by worker processes."""
 
-import math
 from collections.abc import Callable, Generator
 from functools import partial
 
@@ -14,7 +13,7 @@ from mae.config.schema import Config, DataConfig
 from mae.data.dataset import Dataset
 from mae.data.hashing import Integers, Purpose, hashed, uniform
 from mae.data.order import Order
-from mae.data.raster import Undecodable
+from mae.data.raster import Undecodable, centres
 from mae.data.transforms import DRAWS, View, evaluation_view, training_view
 from mae.data.workers import cores_per_rank, in_workers
 from mae.errors import UserError
@@ -84,7 +83,7 @@ class EvaluationLoader:
 
     def examples(self, count: int) -> Batch:
         """A few samples from all over the set, the same on every rank."""
-        numbers = np.arange(0, len(self.dataset), math.ceil(len(self.dataset) / count))
+        numbers = centres(len(self.dataset), min(count, len(self.dataset)))
         return self._build(numbers, np.ones(len(numbers), bool))
 
     def _share(self, number: int) -> Batch:

@@ -20,18 +20,19 @@ def shown_bands(bands: Sequence[int | str], config: DataConfig) -> list[int | st
     return list(wanted[:3]) if len(wanted) >= 3 else [wanted[0]] * 3
 
 
-def to_rgb(images: Tensor, originals: Tensor, bands: Sequence[int | str], config: DataConfig) -> Tensor:
+def to_rgb(images: Tensor, bands: Sequence[int | str], config: DataConfig) -> Tensor:
     """[batch, bands, height, width] → 8-bit [batch, height, width, 3], with NaN as grey.
 
-    Images deeper than 8 bits are stretched to the range of their `originals`.
+    Images deeper than 8 bits are stretched by the set's statistics, so that all pictures share one scale.
     """
-    channels = [list(bands).index(band) for band in shown_bands(bands, config)]
-    images, originals = images.cpu().float()[:, channels], originals.cpu().float()[:, channels]
+    shown = shown_bands(bands, config)
+    images = images.cpu().float()[:, [list(bands).index(band) for band in shown]]
     if config.dtype == "uint8":
         images = images / 255
     else:
-        low, high = originals.flatten(1).nanquantile(torch.tensor([0.01, 0.99]), dim=1).view(2, -1, 1, 1, 1)
-        images = (images - low) / (high - low).clamp(min=1e-12)
+        places = [config.carried_bands.index(int(band)) for band in shown]
+        mean, std = (torch.tensor(values)[places, None, None] for values in (config.mean, config.std))
+        images = 0.4 + (images - mean) / (5 * std)
     return (images.nan_to_num(_GREY).clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).contiguous()
 
 
@@ -67,7 +68,7 @@ def grid(columns: Sequence[Tensor], titles: Sequence[str], caption: str) -> Imag
 
 def contact_sheet(images: Tensor, valid: Tensor | None, config: DataConfig) -> Image.Image:
     images = images.float() if valid is None else images.float().where(valid, torch.nan)
-    cells = to_rgb(images, images, config.carried_bands, config)
+    cells = to_rgb(images, config.carried_bands, config)
     return grid(
         cells.chunk(_SHEET_COLUMNS), [], "Samples as training sees them." + band_note(config.carried_bands, config)
     )

@@ -19,8 +19,7 @@ class Panels(NamedTuple):
     """Each [batch, bands, height, width], in stored units, with NaN for what is hidden or nodata."""
 
     original: Tensor  # the target bands, as are the last two
-    inputs: Tensor  # the input bands, as is `visible`
-    visible: Tensor
+    visible: Tensor  # the input bands
     reconstruction: Tensor
     filled: Tensor
 
@@ -39,7 +38,7 @@ def panels(model: MaskedAutoencoder, images: Tensor, valid: Tensor | None, predi
         mask.is_hidden()[..., None].expand(-1, -1, model.patch_size**2), model.patch_size, model.grid
     )
     filled = reconstruction.where(is_hidden & ~original.isnan(), original)
-    return Panels(original, inputs, inputs.masked_fill(is_hidden, torch.nan), reconstruction, filled)
+    return Panels(original, inputs.masked_fill(is_hidden, torch.nan), reconstruction, filled)
 
 
 def caption(model: MaskedAutoencoder, subject: str) -> str:
@@ -53,8 +52,5 @@ def caption(model: MaskedAutoencoder, subject: str) -> str:
 def draw(panels: Panels, text: str, config: DataConfig) -> Image.Image:
     inputs = config.bands or ()
     targets = config.target_bands or inputs
-    original, reconstruction, filled = (
-        to_rgb(panel, panels.original, targets, config) for panel in (panels.original, *panels[3:])
-    )
-    visible = to_rgb(panels.visible, panels.inputs, inputs, config)
-    return grid([original, visible, reconstruction, filled], _TITLES, text + band_note(targets, config))
+    columns = [to_rgb(panel, inputs if panel is panels.visible else targets, config) for panel in panels]
+    return grid(columns, _TITLES, text + band_note(targets, config))

@@ -74,7 +74,10 @@ def summary(facts: dict[str, Any]) -> str:
         fewest, most = (
             f"{classes[name]:,} ({name})" for name in (min(classes, key=classes.get), max(classes, key=classes.get))
         )
-        lines += [f"Classes     {len(classes):,}, from {fewest} to {most}; {facts['unlabelled']:,} samples unlabelled"]
+        balance = (
+            f"of {max(classes.values()):,} each" if len(set(classes.values())) == 1 else f"from {fewest} to {most}"
+        )
+        lines += [f"Classes     {len(classes):,}, {balance}; {facts['unlabelled']:,} samples unlabelled"]
     else:
         lines += ["Classes     none"]
     lines += [f"Unreadable  {len(facts['unreadable']):,}"]

@@ -173,13 +173,15 @@ def test_flips_and_turns_give_every_orientation_and_move_the_mask_along(tmp_path
 
 
 @pytest.mark.slow
-def test_sentinel2_on_eurosat_chips_beats_the_baseline(eurosat, tmp_path):
+def test_sentinel2_on_eurosat_chips_beats_the_baseline(eurosat, tmp_path, caplog):
     run = Run(tmp_path, None)
-    small = "model.width=64 model.depth=1 model.heads=2 objective.decoder.width=32 objective.decoder.depth=1"
-    small += " objective.decoder.heads=2 train.batch_size=8 train.steps=300 optim.base_lr=0.1 train.compile=false"
+    small = "model.width=64 model.depth=1 model.heads=2 objective.decoder.width=64 objective.decoder.depth=1"
+    small += " objective.decoder.heads=2 train.batch_size=8 train.steps=800 optim.base_lr=0.15 optim.clip=1"
+    small += " train.compile=false"
     pretrain(
         load_config(
             "sentinel2", [*small.split(), f"data.train={eurosat}", f"run.dir={run.folder}", "wandb.mode=disabled"]
         )
     )
     assert run.values("val/loss")[-1] < 0.95 * run.values("val/baseline_loss")[-1]
+    assert not caplog.records
