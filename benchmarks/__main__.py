@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.cluster import billion, save
+from benchmarks.downstream import downstream
 from benchmarks.harness import ON_GPU, SHARED_DATA, Bench
 from benchmarks.imagery import files, windows
 from benchmarks.resuming import resume
@@ -13,7 +14,8 @@ from benchmarks.throughput import overhead, throughput
 from mae.data.workers import cores_per_rank
 
 BENCHMARKS = {
-    benchmark.__name__: benchmark for benchmark in (throughput, overhead, resume, save, billion, files, windows)
+    benchmark.__name__: benchmark
+    for benchmark in (throughput, overhead, resume, save, billion, files, windows, downstream)
 }
 
 

@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from PIL import Image
@@ -20,7 +20,8 @@ from mae.config.loader import load_config
 from mae.config.schema import Config
 from mae.data.pack import pack
 from mae.data.prepare import Data, find_sources, prepare_data
-from mae.engine.runtime import best_precision
+from mae.engine.memory import peak_memory_gb
+from mae.engine.precision import best_precision
 from mae.ranks import Ranks
 
 Result = TypeVar("Result")
@@ -28,6 +29,13 @@ Result = TypeVar("Result")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+# Contenders take turns, and each one's best round counts: on a shared machine, noise only ever slows a round down.
+_TURNS, ROUNDS = 2, 3  # rounds are timed after one to warm up
+
+
+class Speed(NamedTuple):
+    images_per_s: float
+    memory_gb: float
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,16 @@ def seconds_of(work: Callable[[], object], repeats: int = 1, clock: Callable[[],
         work()
     torch.get_device_module(DEVICE).synchronize()
     return clock() - start
+
+
+def contest(*contenders: tuple[Any, ...], turns: int = _TURNS) -> list[Speed]:
+    speeds = [[isolated(*contender) for contender in contenders] for _ in range(turns)]
+    return list(map(max, zip(*speeds, strict=True)))
+
+
+def speed_of(step: Callable[[], object], steps: int, config: Config) -> Speed:
+    timings = [seconds_of(step, steps) for _ in range(1 + ROUNDS)][1:]
+    return Speed(steps * config.train.batch_size / min(timings), peak_memory_gb(DEVICE))
 
 
 def logged(config: Config, name: str) -> list[Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchvision import transforms
 
 from mae.config.schema import Config
-from mae.engine.strategy import DTYPES
+from mae.engine.precision import DTYPES
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

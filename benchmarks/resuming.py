@@ -9,7 +9,7 @@ from benchmarks.harness import Bench, isolated, seconds_of, table
 from mae.config.schema import Config
 from mae.engine.checkpoint import STATE_FILE, checkpoint_paths, open_checkpoint, state_text
 from mae.engine.run_folder import RunFolder
-from mae.recipes.pretrain import pretrain
+from mae.recipes.session import train
 
 
 def resume(bench: Bench) -> None:
@@ -27,7 +27,7 @@ def _one_step(config: Config) -> float:
     folder = RunFolder(str(config.run.dir))
     folder.path.mkdir(exist_ok=True)
     folder.stop.touch()
-    return seconds_of(lambda: pretrain(config))
+    return seconds_of(lambda: train(config))
 
 
 def _move_to(folder: RunFolder, step: int, log_every: int) -> None:

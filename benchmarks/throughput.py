@@ -3,11 +3,22 @@
 import shutil
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.harness import DEVICE, ON_GPU, Bench, isolated, logged, prepared, seconds_of, table
+from benchmarks.harness import (
+    DEVICE,
+    ON_GPU,
+    ROUNDS,
+    Bench,
+    Speed,
+    contest,
+    logged,
+    prepared,
+    seconds_of,
+    speed_of,
+    table,
+)
 from benchmarks.peer import peer_batches, peer_step
 from mae.batch import BatchSplit
 from mae.config.keys import with_settings
@@ -16,19 +27,13 @@ from mae.data.loader import TrainingLoader
 from mae.data.workers import cores_per_rank
 from mae.engine.memory import peak_memory_gb
 from mae.engine.optim import build_optimizer
+from mae.engine.precision import DTYPES
 from mae.engine.runtime import start_runtime
-from mae.engine.strategy import DTYPES, Replicated
+from mae.engine.strategy import Replicated
 from mae.models.objectives import MaskedAutoencoder
-from mae.recipes.pretrain import pretrain
+from mae.recipes.session import train
 
-# Contenders take turns, and each one's best round counts: on a shared machine, noise only ever slows a round down.
-_TURNS, _ROUNDS = 2, 3  # rounds are timed after one to warm up
 _HEADER = ["", "mae, images/s", "Peer, images/s", "Ratio", "mae, GB", "Peer, GB", "Ratio"]
-
-
-class Speed(NamedTuple):
-    images_per_s: float
-    memory_gb: float
 
 
 def throughput(bench: Bench) -> None:
@@ -38,14 +43,12 @@ def throughput(bench: Bench) -> None:
     peers = {"peer eager": False, "peer compiled": True} if ON_GPU else {"peer eager": False}
     workers = (cores_per_rank(), cores_per_rank() - 2) if ON_GPU else (0, 1)  # the peer gets the better of the two
 
-    rows = [_row("Input alone, for each core", *_contest((_our_input, config), (_peer_input, config)))]
-    rows += [_row("The same, packed at 500 pixels", *_contest((_our_input, packed), (_peer_input, packed)))]
-    ours, *theirs = _contest(
-        (_our_step, config, steps), *((_peer_step, config, steps, each) for each in peers.values())
-    )
+    rows = [_row("Input alone, for each core", *contest((_our_input, config), (_peer_input, config)))]
+    rows += [_row("The same, packed at 500 pixels", *contest((_our_input, packed), (_peer_input, packed)))]
+    ours, *theirs = contest((_our_step, config, steps), *((_peer_step, config, steps, each) for each in peers.values()))
     rows += [_row(f"Step alone, {peer}", ours, speed) for peer, speed in zip(peers, theirs, strict=True)]
     runs = [(_peer_run, config, steps, compiled, count) for compiled in peers.values() for count in workers]
-    ours, *theirs = _contest((_our_run, config, steps), *runs)
+    ours, *theirs = contest((_our_run, config, steps), *runs)
     rows += [_row(f"End to end, {peer}", ours, max(theirs[2 * n : 2 * n + 2])) for n, peer in enumerate(peers)]
     table(f"vit-b from JPEG shards, batch {config.train.batch_size}, {config.train.precision}", _HEADER, rows)
 
@@ -54,14 +57,9 @@ def overhead(bench: Bench) -> None:
     """The trainer beside a bare loop on the same model and loader. Small steps, where overhead shows most."""
     config, steps = _with_batch(bench, "cifar100", 32), 300 if ON_GPU else 10
     trainer, bare = (
-        speed.images_per_s for speed in _contest((_our_run, config, steps), (_bare_run, config, steps), turns=4)
+        speed.images_per_s for speed in contest((_our_run, config, steps), (_bare_run, config, steps), turns=4)
     )
     table("cifar100's model", ["Trainer, images/s", "Bare loop, images/s", "Ratio"], [(trainer, bare, trainer / bare)])
-
-
-def _contest(*contenders: tuple[Any, ...], turns: int = _TURNS) -> list[Speed]:
-    speeds = [[isolated(*contender) for contender in contenders] for _ in range(turns)]
-    return list(map(max, zip(*speeds, strict=True)))
 
 
 def _with_batch(bench: Bench, preset: str, batch: int) -> Config:
@@ -74,11 +72,6 @@ def _row(name: str, ours: Speed, theirs: Speed) -> list[object]:
     return [name, *(cell for mine, peers in pairs for cell in (mine, peers, mine / peers))]
 
 
-def _speed(step: Callable[[], object], steps: int, config: Config) -> Speed:
-    timings = [seconds_of(step, steps) for _ in range(1 + _ROUNDS)][1:]
-    return Speed(steps * config.train.batch_size / min(timings), peak_memory_gb(DEVICE))
-
-
 def _loader(config: Config) -> tuple[TrainingLoader, Config]:
     data, config = prepared(config)
     split = BatchSplit(config.train.batch_size, config.train.batch_size)
@@ -87,7 +80,7 @@ def _loader(config: Config) -> tuple[TrainingLoader, Config]:
 
 def _per_core(next_batch: Callable[[], object]) -> Speed:
     torch.set_num_threads(1)
-    timings = [seconds_of(next_batch, 4, time.process_time) for _ in range(1 + _ROUNDS)][1:]
+    timings = [seconds_of(next_batch, 4, time.process_time) for _ in range(1 + ROUNDS)][1:]
     return Speed(4 * 64 / min(timings), peak_memory_gb(torch.device("cpu")))
 
 
@@ -105,24 +98,24 @@ def _our_step(config: Config, steps: int) -> Speed:
     loader, config = _loader(config)
     with start_runtime() as runtime:
         strategy, batch = Replicated(MaskedAutoencoder(config), config, runtime), loader.build(0).to(DEVICE)
-        return _speed(lambda: (strategy.accumulate(batch, is_last=True), strategy.update(1e-4)), steps, config)
+        return speed_of(lambda: (strategy.accumulate(batch, is_last=True), strategy.update(1e-4)), steps, config)
 
 
 def _peer_step(config: Config, steps: int, compiled: bool) -> Speed:
     step, images = peer_step(config, DEVICE, compiled=compiled), next(peer_batches(config, workers=0)).to(DEVICE)
-    return _speed(lambda: step(images), steps, config)
+    return speed_of(lambda: step(images), steps, config)
 
 
 def _our_run(config: Config, steps: int) -> Speed:
-    config = with_settings(config, {"train.steps": (1 + _ROUNDS) * steps, "run.log_every": steps})
+    config = with_settings(config, {"train.steps": (1 + ROUNDS) * steps, "run.log_every": steps})
     shutil.rmtree(str(config.run.dir), ignore_errors=True)
-    pretrain(config)
+    train(config)
     return Speed(max(logged(config, "perf/images_per_s")[1:]), logged(config, "perf/memory_gb")[-1])
 
 
 def _peer_run(config: Config, steps: int, compiled: bool, workers: int) -> Speed:
     step, batches = peer_step(config, DEVICE, compiled=compiled), peer_batches(config, workers, pin_memory=ON_GPU)
-    return _speed(lambda: step(next(batches)), steps, config)
+    return speed_of(lambda: step(next(batches)), steps, config)
 
 
 def _bare_run(config: Config, steps: int) -> Speed:
@@ -133,9 +126,9 @@ def _bare_run(config: Config, steps: int) -> Speed:
 
     def step() -> None:
         with torch.autocast(DEVICE.type, DTYPES[precision], enabled=precision != "fp32"):
-            loss = forward(**next(batches).to(DEVICE).inputs)["loss"].mean()
+            loss = forward(**next(batches).to(DEVICE).inputs).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return _speed(step, steps, config)
+    return speed_of(step, steps, config)

@@ -1,4 +1,5 @@
 # A small MAE for CIFAR-100.
+task: pretrain
 data:
   image_size: 56
   crop_scale: [0.6, 1.0]

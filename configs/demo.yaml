@@ -1,4 +1,5 @@
 # A minute or two on a CPU, on photographs that scikit-image ships.
+task: pretrain
 data:
   train: demo:train
   val: demo:val

@@ -1,4 +1,5 @@
 # The paper's recipe (arXiv 2111.06377). It reports 83.6% fine-tuned top-1 on ImageNet after 1,600 epochs.
+task: pretrain
 data:
   image_size: 224
   crop_scale: [0.2, 1.0]

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, cast, get_args
 
 import typer
 
+from mae.config.schema import TaskName
 from mae.errors import RunError, require
 from mae.redaction import redact_urls
 
@@ -23,19 +25,87 @@ app = typer.Typer(
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as demo or vit-b.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.train=photos/.")]
 DataName = Annotated[str, typer.Argument(metavar="DATA", help="A folder, a shard, a glob, a brace pattern or a URL.")]
+WeightsName = Annotated[
+    str,
+    typer.Argument(metavar="WEIGHTS", help="A run folder, checkpoint, export, Hugging Face folder or name, or .pth."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @app.command()
 def pretrain(config: ConfigName, overrides: Overrides = None) -> None:
     """Pretrain an encoder. Running the same command again resumes."""
-    from mae.config.loader import load_config
+    run_training(config, overrides or [], "pretrain")
 
-    settings = load_config(config, overrides or [])
 
-    from mae.recipes.pretrain import pretrain
+@app.command()
+def probe(config: ConfigName, overrides: Overrides = None) -> None:
+    """Score the frozen encoder of model.init=WEIGHTS with linear and attentive probes and k-NN."""
+    run_training(config, overrides or [], "probe")
 
-    pretrain(settings)
+
+@app.command()
+def finetune(config: ConfigName, overrides: Overrides = None) -> None:
+    """Fine-tune the encoder of model.init=WEIGHTS as a classifier."""
+    run_training(config, overrides or [], "finetune")
+
+
+@app.command()
+def evaluate(weights: WeightsName, data: DataName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Held-out metrics: the loss under fixed masks, or a classifier's accuracy."""
+    from mae.console import messages_to_stderr
+    from mae.recipes import using
+
+    with messages_to_stderr():
+        metrics = using.evaluate(weights, data, overrides or [])
+    print(json.dumps(metrics) if as_json else "\n".join(f"{name:<28}{value:.4f}" for name, value in metrics.items()))
+
+
+@app.command()
+def reconstruct(
+    weights: WeightsName,
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE... [KEY=VALUE]...")],
+    out: Annotated[Path, typer.Option(help="A new PNG file.")],
+    mask_ratio: Annotated[float | None, typer.Option(help="By default, that of training.")] = None,
+) -> None:
+    """Draw what the model makes of images with patches hidden."""
+    _require_new(out)
+
+    from mae.recipes import using
+
+    overrides = [word for word in images if re.match(r"\w+\.[\w.]+=", word) and not Path(word).exists()]
+    ratio = [] if mask_ratio is None else [f"objective.mask_ratio={mask_ratio}"]
+    using.reconstruct(weights, [word for word in images if word not in overrides], out, overrides + ratio)
+    print(f"Wrote {out}")
+
+
+@app.command()
+def embed(
+    weights: WeightsName,
+    data: DataName,
+    out: Annotated[Path, typer.Option(help="A new .npz file, for the arrays `keys` and `features`.")],
+    overrides: Overrides = None,
+    pool: Annotated[Literal["cls", "mean"] | None, typer.Option(help="By default, the weights' own.")] = None,
+) -> None:
+    """Write every sample's features."""
+    _require_new(out)
+
+    from mae.recipes import using
+
+    print(f"Wrote the features of {using.embed(weights, data, out, overrides or [], pool):,} samples to {out}")
+
+
+@app.command()
+def export(
+    weights: WeightsName,
+    kind: Annotated[Literal["timm", "hf"], typer.Option("--format")],
+    out: Annotated[Path, typer.Option(help="A new folder.")],
+) -> None:
+    """Write weights for timm or Hugging Face, with their statistics and a model card."""
+    from mae.interop.export import export
+    from mae.interop.opening import open_weights
+
+    print(*export(open_weights(weights), kind, out), f"Wrote {out}", sep="\n")
 
 
 @app.command()
@@ -128,10 +198,35 @@ def main() -> None:
 
 
 def train() -> None:
-    """`train.py`: the `pretrain` command alone."""
+    """`train.py`: CONFIG says which task it is for, unless the task's name comes before it."""
     script = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    script.command()(pretrain)
+
+    @script.command()
+    def from_config(config: ConfigName, overrides: Overrides = None) -> None:
+        """Pretrain, probe or fine-tune, on any number of processes. Running the same command again resumes."""
+        words = overrides or []
+        if config in get_args(TaskName) and words and "=" not in words[0]:
+            run_training(words[0], words[1:], cast(TaskName, config))
+        else:
+            run_training(config, words, None)
+
     _run(script)
+
+
+def run_training(source: str, overrides: list[str], task: TaskName | None) -> None:
+    from mae.config.loader import from_settings, read_settings
+
+    settings = read_settings(source, overrides, task)
+    if settings.get("model.init"):
+        from mae.recipes.initial import config_from_weights
+
+        config = config_from_weights(settings)
+    else:
+        config = from_settings(settings)
+
+    from mae.recipes.session import train
+
+    train(config)
 
 
 def _require_new(path: Path | None) -> None:

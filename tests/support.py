@@ -21,12 +21,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from mae.batch import BatchSplit
+from mae.cli import run_training
 from mae.config.keys import with_settings
 from mae.config.loader import load_config
 from mae.data.loader import EvaluationLoader, TrainingLoader
 from mae.data.prepare import find_sources, prepare_data
 from mae.ranks import Ranks
-from mae.recipes.pretrain import pretrain
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -36,6 +36,12 @@ TINY = """
     train.batch_size=8 train.steps=24 train.precision=fp32 optim.base_lr=0.05 optim.clip=null
     run.log_every=1 run.eval_every=8 checkpoint.every_steps=5 wandb.mode=disabled
 """.split()  # noqa: SIM905
+OBJECTIVES = {
+    "mae": [],
+    "mae-tutorial": ["model.class_token=false", "model.positions=learned", "objective.predict_ratio=0.25"],
+    "crossmae": ["objective.name=crossmae", "objective.predict_ratio=0.25", "objective.decoder.depth=2"],
+    "simmim": ["objective.name=simmim", "objective.mask_block=8", "objective.error=absolute"],
+}
 DDP = ["--multi_gpu", "--num_processes", "2"]
 
 
@@ -169,13 +175,15 @@ def kill_tree(process):
 
 
 class Run:
+    preset, base = "demo", TINY
+
     def __init__(self, folder, source, *overrides):
         self.folder = Path(folder) / "run"
         self.overrides = [f"data.train={source}", f"data.val={source}", f"run.dir={self.folder}", *overrides]
         self._starts = 0
 
     def here(self, *overrides):
-        pretrain(tiny_config(*self.overrides, *overrides))
+        run_training(self.preset, [*self.base, *self.overrides, *overrides], None)
         return self
 
     def one_step(self, *overrides):
@@ -188,7 +196,7 @@ class Run:
         if launcher is not None:
             port = [] if "--main_process_port" in launcher else ["--main_process_port", str(free_port())]
             command += ["-m", "accelerate.commands.launch", *port, *launcher]
-        command += ["train.py", "demo", *TINY, *self.overrides, *overrides]
+        command += ["train.py", self.preset, *self.base, *self.overrides, *overrides]
         self._starts += 1
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         log = self.folder.with_name(f"output-{self._starts}.txt")
@@ -222,7 +230,7 @@ class Run:
         return sorted((self.folder / "checkpoints").glob("step-*"))
 
     def copy_to(self, folder):
-        copy = Run(folder, None)
+        copy = type(self)(folder, None)
         copy.overrides = [*self.overrides, f"run.dir={copy.folder}"]
         shutil.copytree(self.folder, copy.folder)
         return copy
@@ -241,6 +249,18 @@ class Run:
     def tensors(self):
         files = self.checkpoints()[-1].glob("*.safetensors")
         return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+class Probe(Run):
+    preset = "probe"
+    base = """
+        train.batch_size=8 train.steps=12 train.compile=false train.precision=fp32 run.log_every=1 data.workers=0
+        checkpoint.every_steps=5 wandb.mode=disabled
+    """.split()  # noqa: SIM905
+
+
+class Finetune(Probe):
+    preset = "finetune"
 
 
 def ranks_of(process):

@@ -18,12 +18,26 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         objective.decoder.width objective.decoder.depth objective.decoder.heads optim.base_lr optim.clip
         optim.max_skipped train.batch_size train.micro_batch_size train.epochs train.steps run.log_every
         run.max_minutes run.stall_minutes
-        checkpoint.every_steps checkpoint.every_minutes checkpoint.keep checkpoint.buffer_gb""",
+        checkpoint.every_steps checkpoint.every_minutes checkpoint.keep checkpoint.buffer_gb
+        model.norm_eps objective.mask_block probe.rates probe.neighbours probe.knn_samples probe.online_samples""",
     ),
-    ("0 or more", lambda value: value >= 0, "data.holdout data.window data.workers optim.weight_decay run.eval_every"),
+    (
+        "0 or more",
+        lambda value: value >= 0,
+        "data.holdout data.window data.workers optim.weight_decay run.eval_every finetune.mixup finetune.cutmix",
+    ),
     ("above 0 and below 1", lambda value: 0 < value < 1, "objective.mask_ratio"),
-    ("above 0 and at most 1", lambda value: 0 < value <= 1, "data.crop_scale data.eval_crop"),
-    ("a share: at least 0 and below 1", lambda value: 0 <= value < 1, "optim.betas optim.warmup data.max_unreadable"),
+    (
+        "above 0 and at most 1",
+        lambda value: 0 < value <= 1,
+        "data.crop_scale data.eval_crop data.fraction objective.predict_ratio finetune.layer_decay",
+    ),
+    (
+        "a share: at least 0 and below 1",
+        lambda value: 0 <= value < 1,
+        """optim.betas optim.warmup data.max_unreadable model.dropout model.drop_path finetune.smoothing
+        finetune.erasing""",
+    ),
     ("from 0 to 2^63 - 1", lambda value: 0 <= value < 2**63, "train.seed"),
 ]
 
@@ -39,16 +53,33 @@ def check(config: Config) -> None:
         f"data.image_size={list(data.image_size)} must be a multiple of model.patch_size={patch_size}.",
     )
     require(len(data.display_bands or "RGB") in (1, 3), "data.display_bands takes three bands, or one.")
-    patches = math.prod(config.grid)
-    require(
-        0 < config.visible_patches < patches,
-        f"objective.mask_ratio={config.objective.mask_ratio} leaves {config.visible_patches} of {patches} patches "
-        "visible, but some must be visible and some hidden. Change it, or use a smaller model.patch_size.",
-    )
+    require(len(set(config.probe.rates)) == len(config.probe.rates), "probe.rates lists a rate twice.")
+    if config.task == "pretrain":
+        _check_masking(config)
     for name, stack in (("model", config.model), ("objective.decoder", config.objective.decoder)):
         require(
             stack.width % stack.heads == 0 and stack.width % 4 == 0,
             f"{name}.width={stack.width} must be a multiple of 4 and of {name}.heads={stack.heads}.",
+        )
+
+
+def _check_masking(config: Config) -> None:
+    objective, block = config.objective, config.objective.mask_block or config.model.patch_size
+    require(
+        block % config.model.patch_size == 0 and all(side % block == 0 for side in config.data.image_size),
+        f"objective.mask_block={block} must be a multiple of model.patch_size, and divide data.image_size.",
+    )
+    require(
+        0 < config.visible_patches < config.patch_count,
+        f"objective.mask_ratio={objective.mask_ratio} leaves {config.visible_patches} of {config.patch_count} patches "
+        "visible, but some must be visible and some hidden. Change it, or use a smaller model.patch_size.",
+    )
+    if objective.predict_ratio is not None:
+        require(objective.name != "simmim", "SimMIM predicts every hidden patch. Unset objective.predict_ratio.")
+        require(
+            objective.predict_ratio <= objective.mask_ratio,
+            f"objective.predict_ratio={objective.predict_ratio} is a share of all patches, so it cannot exceed "
+            f"objective.mask_ratio={objective.mask_ratio}.",
         )
 
 

@@ -14,27 +14,43 @@ from omegaconf.errors import OmegaConfBaseException
 
 from mae.config.checks import check
 from mae.config.keys import flatten, public_settings, settings_of, with_settings
-from mae.config.schema import Config
+from mae.config.schema import Config, TaskName
 from mae.errors import UserError, require
 
 _HERE = Path(__file__).parent
 PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"  # wheel, else checkout
 _KEYS = list(settings_of(Config()))
 _BAND_LISTS = ("data.bands", "data.target_bands", "data.display_bands")
+_LENT = r"data\.(?!crop_scale|target_bands|mean|std|holdout)|model\.(?!drop|pool|init)|wandb\.(?!name)|train\.compile"
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 
 
-def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+def load_config(source: str, overrides: Sequence[str] = (), task: TaskName | None = None) -> Config:
+    return from_settings(read_settings(source, overrides, task))
+
+
+def read_settings(source: str, overrides: Sequence[str] = (), task: TaskName | None = None) -> dict[str, Any]:
+    """What the user has chosen, by dotted key and not yet checked. `task` is that of the command, if it has one."""
     path = _locate(source, Path())
-    settings = _read_with_bases(path, ())
+    settings, name = _read_with_bases(path, ()), path.stem
     if path.name == "config.yaml" and path.with_name("metrics.jsonl").exists():
         settings["run.dir"] = str(path.parent)  # a run folder that was moved or copied resumes where it now is
-    settings = _layered(settings, dict(map(_parse_override, overrides)))
-    folder = Path(str(settings.get("run.dir") or f"runs/{path.stem}")).expanduser().resolve()
+    if task and settings.get("task", "pretrain" if task == "pretrain" else None) != task:
+        require(task != "pretrain", f"{source} is for `mae {settings.get('task')}`, not for pretraining.")
+        if "task" in settings:  # another task's file lends only what it says of the data and the encoder
+            settings, name = {key: value for key, value in settings.items() if re.match(_LENT, key)}, f"{name}-{task}"
+        settings = _layered(_read_with_bases(PRESETS / f"{task}.yaml", ()), settings)
+    settings = _layered(settings, parse_overrides(overrides))
+
+    folder = Path(str(settings.get("run.dir") or f"runs/{name}")).expanduser().resolve()
     trial = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
     if trial and folder.name != trial:
         folder /= trial  # a sweep's trials share one command line
-    return from_settings(settings | {"run.dir": str(folder)})
+    return settings | {"run.dir": str(folder)}
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    return dict(map(_parse_override, overrides))
 
 
 def from_settings(settings: Mapping[str, Any]) -> Config:

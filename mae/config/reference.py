@@ -4,6 +4,7 @@ import ast
 import inspect
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from typing import Any
@@ -30,8 +31,8 @@ The defaults below are those of `vit-b`. The other presets are in [configs/](../
 
 def settings_page() -> str:
     lines = [_INTRODUCTION]
-    for name, group in vars(Config()).items():
-        lines += [f"## {name}\n", "| Key | Default | Meaning |", "|---|---|---|", *_rows(group, f"{name}."), ""]
+    for group, rows in itertools.groupby(_rows(Config(), ""), lambda row: re.split(r"[.`]", row)[1]):
+        lines += [f"## {group}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]
     return "\n".join(lines)
 
 

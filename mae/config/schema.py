@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
+TaskName = Literal["pretrain", "probe", "finetune"]
+Pool = Literal["cls", "mean"]
+Error = Literal["squared", "absolute"]
 PixelType = Literal["uint8", "uint16", "int16", "float32"]
 
 
@@ -19,6 +22,8 @@ class DataConfig:
     """Held-out data, in the same forms. Unset: `holdout` samples of `train`."""
     holdout: int | None = None
     """Samples of `train` kept for validation when `val` is unset. Unset: 5%, at most 1,000, and none of under 128."""
+    fraction: float = 1.0
+    """Train on this share of the samples."""
     image_size: tuple[int, int] = (224, 224)
     """One number, or [height, width]."""
     bands: tuple[int | str, ...] | None = None
@@ -49,6 +54,8 @@ class DataConfig:
     """A CSV file of images and labels. Unset: a `labels.csv` or `metadata.csv` with the images, else their folders."""
     label_field: str | None = None
     """The CSV column or `.json` field that holds the label. Unset: `label`, `class` and the like."""
+    classes: tuple[str, ...] | None = None
+    """The classes of probing and fine-tuning, in order. Unset: read from the data."""
     crop_scale: tuple[float, float] = (0.2, 1.0)
     """The least and greatest share of an image's area that a training crop covers."""
     flip: bool = True
@@ -82,6 +89,8 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    init: str | None = None
+    """Weights to start from, which fix the sizes: a run, checkpoint, export, Hugging Face model or `.pth`."""
     patch_size: int = 16
     """The side of a patch, in pixels."""
     width: int = 768
@@ -90,6 +99,18 @@ class ModelConfig:
     """Encoder blocks."""
     heads: int = 12
     """Attention heads in each encoder block."""
+    class_token: bool = True
+    """Put a class token before the patches."""
+    positions: Literal["sincos", "learned"] = "sincos"
+    """sincos, which is fixed, or learned."""
+    dropout: float = 0.0
+    """After attention and within the MLPs."""
+    drop_path: float = 0.0
+    """Stochastic depth at the encoder's last block; it rises from zero at the first."""
+    norm_eps: float = 1e-6
+    """LayerNorm's epsilon."""
+    pool: Pool = "cls"
+    """What stands for an image: cls or mean. With no class token it is the mean."""
 
 
 @dataclass(frozen=True)
@@ -104,10 +125,16 @@ class DecoderConfig:
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    name: Literal["mae"] = "mae"
-    """The pretraining objective."""
+    name: Literal["mae", "crossmae", "simmim"] = "mae"
+    """mae, crossmae or simmim. The last has a linear head in place of `decoder`."""
     mask_ratio: float = 0.75
     """The share of patches hidden from the encoder."""
+    mask_block: int | None = None
+    """Hide squares of this many pixels a side. Unset: single patches."""
+    predict_ratio: float | None = None
+    """The share of all patches that training predicts, for mae and crossmae. Unset: all hidden ones."""
+    error: Error = "squared"
+    """squared or absolute."""
     norm_pix: bool = True
     """Predict each patch normalised by its own mean and variance."""
     decoder: DecoderConfig = field(default_factory=DecoderConfig)
@@ -115,12 +142,12 @@ class ObjectiveConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "lars"] = "adamw"
+    """adamw or lars."""
     base_lr: float = 1.5e-4
     """The peak learning rate is `base_lr` × batch size / 256."""
     betas: tuple[float, float] = (0.9, 0.95)
-    """Decay rates of AdamW's two moments."""
+    """Decay rates of AdamW's two moments. The first is also LARS's momentum."""
     weight_decay: float = 0.05
     """On everything but biases and norms."""
     warmup: float = 0.05
@@ -151,6 +178,36 @@ class TrainConfig:
     """Use deterministic kernels only, which a bitwise resume on a GPU needs. CPU kernels always are."""
     seed: int = 0
     """Decides the initial weights, the order of samples, crops and masks."""
+
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    rates: tuple[float, ...] = (0.3, 1.0, 3.0, 10.0, 30.0)
+    """`mae probe` trains a linear and an attentive head at each of these multiples of the learning rate."""
+    neighbours: int = 20
+    """How many vote in k-NN."""
+    knn_samples: int = 200_000
+    """The most training samples that k-NN searches."""
+    online: bool = False
+    """At each evaluation during pretraining, fit a cheap linear probe. It needs labels."""
+    online_samples: int = 5000
+    """The most samples that it is fitted on, and scored on."""
+
+
+@dataclass(frozen=True)
+class FinetuneConfig:
+    layer_decay: float = 0.65
+    """Each layer's learning rate is this share of the next one's."""
+    smoothing: float = 0.1
+    """Label smoothing."""
+    rand_augment: str | None = "rand-m9-mstd0.5-inc1"
+    """timm's RandAugment policy, for 8-bit photographs."""
+    mixup: float = 0.8
+    """Mixup's alpha; 0 is off."""
+    cutmix: float = 1.0
+    """CutMix's alpha; 0 is off."""
+    erasing: float = 0.25
+    """The chance that a random rectangle becomes noise."""
 
 
 @dataclass(frozen=True)
@@ -195,11 +252,15 @@ class WandbConfig:
 
 @dataclass(frozen=True)
 class Config:
+    task: TaskName = "pretrain"
+    """pretrain, probe or finetune. The commands of those names set it."""
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
+    finetune: FinetuneConfig = field(default_factory=FinetuneConfig)
     run: RunConfig = field(default_factory=RunConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
@@ -211,5 +272,23 @@ class Config:
         return height // self.model.patch_size, width // self.model.patch_size
 
     @property
+    def patch_count(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def block_side(self) -> int:
+        """Patches along the side of a square that is hidden as one."""
+        return (self.objective.mask_block or self.model.patch_size) // self.model.patch_size
+
+    @property
     def visible_patches(self) -> int:
-        return int(math.prod(self.grid) * (1 - self.objective.mask_ratio))
+        return int(self.patch_count // self.block_side**2 * (1 - self.objective.mask_ratio)) * self.block_side**2
+
+    @property
+    def predicted_patches(self) -> int:
+        hidden, ratio = self.patch_count - self.visible_patches, self.objective.predict_ratio
+        return hidden if ratio is None else min(hidden, max(1, round(self.patch_count * ratio)))
+
+    @property
+    def pool(self) -> Pool:
+        return self.model.pool if self.model.class_token else "mean"

@@ -30,6 +30,7 @@ class Dataset:
     store: Folder | Scenes | Shards
     starts: Integers  # [shards] the first row that belongs to this set
     counts: Integers  # [shards]
+    labelled: Integers | None = None  # [samples]: a row of the store and its class. `starts` then point into this.
 
     @classmethod
     def of(cls, store: Folder | Scenes | Shards) -> "Dataset":
@@ -40,7 +41,7 @@ class Dataset:
 
     def read(self, shard: int, row: int, use: Callable[[Raster, Corner | None], Result]) -> Result:
         """What `use` makes of a sample's image, and of its place there if it is a window. Raises `Undecodable`."""
-        row += int(self.starts[shard])
+        row = self._row(shard, row)
         files = self.store.files(shard, row)
 
         def attempt() -> Result:
@@ -59,10 +60,24 @@ class Dataset:
         return attempt()
 
     def key(self, shard: int, row: int) -> str:
-        return self.store.key(shard, int(self.starts[shard]) + row)
+        return self.store.key(shard, self._row(shard, row))
 
     def name(self, shard: int, row: int) -> str:
-        return self.store.name(shard, int(self.starts[shard]) + row)
+        return self.store.name(shard, self._row(shard, row))
+
+    def label(self, shard: int, row: int) -> int | None:
+        return None if self.labelled is None else int(self.labelled[self.starts[shard] + row, 1])
+
+    def with_labels(self, codes: Integers) -> "Dataset":
+        """The samples that have a label. `codes` has an entry for each sample of the store, negative for none."""
+        shards, rows = self.locate(np.arange(len(self)))
+        rows += self.starts[shards]
+        codes = codes[(self.store.counts.cumsum() - self.store.counts)[shards] + rows]
+        counts = np.bincount(shards[codes >= 0], minlength=len(self.counts))
+        return Dataset(self.store, counts.cumsum() - counts, counts, np.column_stack([rows, codes])[codes >= 0])
+
+    def at_most(self, count: int) -> "Dataset":
+        return self if count >= len(self) else self.split(count)[1]
 
     def locate(self, numbers: Integers) -> tuple[Integers, Integers]:
         """The shard and row of each sample, counted through the shards in their stored order."""
@@ -78,8 +93,14 @@ class Dataset:
         offered = np.where(np.arange(len(self.counts)) % stride == 0, self.counts, 0)
         taken = np.diff(offered.cumsum() * held_out // offered.sum(), prepend=0)
         kept = self.counts - taken
-        rest = np.array([self.store.clear_of(int(kept[0]))]) if isinstance(self.store, Scenes) else kept
+        rest = kept
+        if isinstance(self.store, Scenes) and self.labelled is None:
+            rest = np.array([max(0, self.store.clear_of(int(self.starts[0] + kept[0])) - self.starts[0])])
         return replace(self, counts=rest), replace(self, starts=self.starts + kept, counts=taken)
+
+    def _row(self, shard: int, row: int) -> int:
+        place = int(self.starts[shard]) + row
+        return place if self.labelled is None else int(self.labelled[place, 0])
 
 
 def open_dataset(source: Source, config: DataConfig, ranks: Ranks) -> Dataset:

@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     REPLACEMENT = 5
     EVALUATION = 6
     SURVEY = 7
+    AUGMENTATION = 8
 
 
 def hashed(*keys: ArrayLike) -> Integers:

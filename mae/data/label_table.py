@@ -15,7 +15,7 @@ class NoLabels(UserError):
     """The table holds no labels for these images."""
 
 
-def table_labels(path: Path, keys: list[str], field: str | None) -> list[str | None]:
+def table_labels(path: Path, folder: str, keys: list[str], field: str | None) -> list[str | None]:
     """Each key's label. Rows that name no file are headings, notes or blanks."""
     rows, sample_of = _read_table(path), _Lookup(keys)
     # Numbers in another column may happen to be files' stems, but only the files' own column names them all.
@@ -23,7 +23,12 @@ def table_labels(path: Path, keys: list[str], field: str | None) -> list[str | N
     samples_by_column = [list(map(sample_of, column)) for column in columns]
     file_column = max(range(len(columns)), key=lambda number: len(set(samples_by_column[number]) - {None}), default=0)
     samples = samples_by_column[file_column] if columns else []
-    first = next((number for number, sample in enumerate(samples) if sample is not None), None)
+    # One table may list several folders, such as train/ and val/, whose files share names.
+    is_here = [f"/{folder}/" in "/" + cell.replace("\\", "/") for cell in columns[file_column]] if columns else []
+    is_listed = [sample is not None for sample in samples]
+    if any(is_here):
+        samples = [sample if here else None for sample, here in zip(samples, is_here, strict=True)]
+    first = is_listed.index(True) if any(is_listed) else None
     if first is None:
         raise NoLabels(f"No column of {path} names the images.")
 

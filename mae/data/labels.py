@@ -52,12 +52,12 @@ def recoded(codes: Integers, old: Sequence[str | None], new: Sequence[str]) -> I
 def _folder_labels(folder: Folder, config: DataConfig) -> Iterable[str | None]:
     keys = [folder.key(0, row) for row in range(folder.counts[0])]
     if config.labels:
-        return table_labels(Path(config.labels).expanduser(), keys, config.label_field)
+        return table_labels(Path(config.labels).expanduser(), folder.root.name, keys, config.label_field)
     if (folder.root / "labels.csv").is_file():
-        return table_labels(folder.root / "labels.csv", keys, config.label_field)
+        return table_labels(folder.root / "labels.csv", folder.root.name, keys, config.label_field)
     for guess in (folder.root / "metadata.csv", folder.root.parent / "labels.csv", folder.root.parent / "metadata.csv"):
         with suppress(FileNotFoundError, NoLabels):  # it may be about something else
-            return table_labels(guess, keys, config.label_field)
+            return table_labels(guess, folder.root.name, keys, config.label_field)
     return [key.partition("/")[0] if "/" in key else None for key in keys]
 
 

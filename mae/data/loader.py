@@ -10,13 +10,16 @@ from torch.utils.data import get_worker_info
 
 from mae.batch import Batch, BatchSplit
 from mae.config.schema import Config, DataConfig
+from mae.data.augmentation import Augmentation
 from mae.data.dataset import Dataset
 from mae.data.hashing import Integers, Purpose, hashed, uniform
 from mae.data.order import Order
-from mae.data.raster import Undecodable, centres
-from mae.data.transforms import DRAWS, View, evaluation_view, training_view
+from mae.data.raster import Raster, Undecodable, centres
+from mae.data.transforms import DRAWS, Corner, View, evaluation_view, training_view
 from mae.data.workers import cores_per_rank, in_workers
 from mae.errors import UserError
+
+_Sample = tuple[View, int | None]  # with its class, if the set has labels
 
 _NEARBY_ATTEMPTS = 8  # replacements come first from the same shard, which is already on this node
 _ATTEMPTS = 200
@@ -26,6 +29,7 @@ class TrainingLoader:
     def __init__(self, dataset: Dataset, config: Config, split: BatchSplit, device: torch.device) -> None:
         self.dataset, self.config, self.split, self.device = dataset, config.data, split, device
         self.seed = config.train.seed
+        self.augment = Augmentation(config) if config.task == "finetune" else None
         self.order = Order(dataset.counts, split.batch_size, self.seed, config.data.lanes or 1, config.data.window or 0)
 
     def batches(self, first_step: int, steps: int) -> Generator[Batch, None, None]:
@@ -50,12 +54,13 @@ class TrainingLoader:
             except Undecodable as reason:
                 images[slot] = self._replacement(shard, int(positions[slot]), draws[slot])
                 unreadable += [f"{self.dataset.name(shard, row)}: {reason}"] * int(is_real[slot])
-        return _batch(images, hashed(self.seed, Purpose.MASK, positions), is_real, unreadable)
+        batch = _batch(images, hashed(self.seed, Purpose.MASK, positions), is_real, unreadable)
+        return self.augment(batch, hashed(self.seed, Purpose.AUGMENTATION, positions)) if self.augment else batch
 
-    def _view(self, shard: int, row: int, draws: list[float]) -> View:
-        return self.dataset.read(shard, row, partial(training_view, config=self.config, draws=draws))
+    def _view(self, shard: int, row: int, draws: list[float]) -> _Sample:
+        return _read(self.dataset, shard, row, partial(training_view, config=self.config, draws=draws))
 
-    def _replacement(self, shard: int, position: int, draws: list[float]) -> View:
+    def _replacement(self, shard: int, position: int, draws: list[float]) -> _Sample:
         for attempt, choice in enumerate(hashed(self.seed, Purpose.REPLACEMENT, position, np.arange(_ATTEMPTS))):
             if attempt < _NEARBY_ATTEMPTS:
                 row = int(choice % self.dataset.counts[shard])
@@ -94,11 +99,15 @@ class EvaluationLoader:
         shards, rows = self.dataset.locate(numbers)
         for slot, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
             try:
-                images[slot] = self.dataset.read(shard, row, partial(evaluation_view, config=self.config))
+                images[slot] = _read(self.dataset, shard, row, partial(evaluation_view, config=self.config))
             except Undecodable as reason:  # left out: a replacement would count another sample twice
                 unreadable += [f"{self.dataset.name(shard, row)}: {reason}"] * int(is_real[slot])
-                images[slot], is_real[slot] = View(torch.zeros(()), None), False
+                images[slot], is_real[slot] = (View(torch.zeros(()), None), self.dataset.label(shard, row)), False
         return _batch(images, hashed(Purpose.EVALUATION, numbers), is_real, unreadable)
+
+
+def _read(dataset: Dataset, shard: int, row: int, view: Callable[[Raster, Corner | None], View]) -> _Sample:
+    return dataset.read(shard, row, view), dataset.label(shard, row)
 
 
 def _ahead(
@@ -119,7 +128,10 @@ class _Images:
         if config.masked:
             self.tensors["valid"] = _empty(shape, torch.bool)
 
-    def __setitem__(self, slot: int, view: View) -> None:
+    def __setitem__(self, slot: int, sample: _Sample) -> None:
+        view, label = sample
+        if label is not None:
+            self.tensors.setdefault("labels", torch.zeros(len(self.tensors["images"]), dtype=torch.int64))[slot] = label
         self.tensors["images"][slot] = view.pixels
         if "valid" in self.tensors:
             self.tensors["valid"][slot] = True if view.valid is None else view.valid

@@ -1,12 +1,17 @@
 """From the `data` settings to a training set, a held-out set, and the same settings with nothing left open."""
 
+import math
+import zlib
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from mae.config.schema import DataConfig
 from mae.console import say
 from mae.data.cache import digest
 from mae.data.dataset import Dataset, open_dataset, windowed
+from mae.data.labels import read_labels, recoded
 from mae.data.remote import is_remote
 from mae.data.shards import Shards
 from mae.data.sources import Source, absolute, find
@@ -45,14 +50,16 @@ def find_sources(config: DataConfig) -> tuple[Source, Source | None]:
     return rest, val
 
 
-def prepare_data(sources: tuple[Source, Source | None], config: DataConfig, ranks: Ranks) -> Data:
+def prepare_data(
+    sources: tuple[Source, Source | None], config: DataConfig, ranks: Ranks, trained: DataConfig | None = None
+) -> Data:
     train, val = (source and open_dataset(source, config, ranks) for source in sources)
     assert train is not None
     fingerprint = digest(train.store.fingerprint, val and val.store.fingerprint)
     _report_empty_shards(train)
 
     whole = train
-    config = ranks.from_first(lambda: describe_files(whole, config))
+    config = ranks.from_first(lambda: describe_files(whole, config, trained))
     train, val = windowed(train, config, ranks), val and windowed(val, config, ranks)
     holdout = 0 if val else _holdout(train, config)
     if holdout:
@@ -60,12 +67,41 @@ def prepare_data(sources: tuple[Source, Source | None], config: DataConfig, rank
         say(f"No data.val: {holdout:,} samples are held out of training.")
     elif not val:
         say("No data.val, and no samples are held out: there will be no held-out loss.")
+    train = train.at_most(math.ceil(config.fraction * len(train)))
 
     config = replace(
         config, train=absolute(str(config.train)), val=config.val and absolute(config.val), holdout=holdout
     )
     config = ranks.from_first(lambda: with_statistics(train, _with_order(train, config)))
     return Data(train, val, config, fingerprint)
+
+
+def with_labels(data: Data, ranks: Ranks) -> Data:
+    """The labelled samples alone, with the classes named in the settings."""
+    if data.val is None:
+        raise UserError("Accuracy needs held-out samples. Set data.val, or data.holdout.")
+    train, classes = ranks.from_first(lambda: labelled(data.train, data.config, "data.train"))
+    config = replace(data.config, classes=classes)
+    val, _ = ranks.from_first(lambda: labelled(data.val or train, config, "The held-out data"))
+    require(len(classes) > 1, f"data.train has only one class, {classes[0]}.")
+    return Data(
+        train,
+        val,
+        config,
+        digest(data.fingerprint, *(zlib.crc32(np.asarray(part.labelled).tobytes()) for part in (train, val))),
+    )
+
+
+def labelled(dataset: Dataset, config: DataConfig, subject: str) -> tuple[Dataset, tuple[str, ...]]:
+    found, codes = read_labels(dataset.store, config)
+    classes = config.classes or found
+    unknown = sorted(set(found) - set(classes))
+    require(not unknown, f"{subject} has classes that training does not: {', '.join(unknown[:5])}. See data.classes.")
+    kept = dataset.with_labels(recoded(codes, found, classes))
+    require(len(kept), f"{subject} has no labels. They come from subfolders, a labels.csv, or .cls or .json members.")
+    if len(kept) < len(dataset):
+        say(f"{subject} has {len(dataset) - len(kept):,} samples with no label, which cannot be classified.")
+    return kept, classes
 
 
 def _holdout(dataset: Dataset, config: DataConfig) -> int:

@@ -31,7 +31,8 @@ class Glimpse(NamedTuple):
     is_photograph: bool
 
 
-def describe_files(dataset: Dataset, config: DataConfig) -> DataConfig:
+def describe_files(dataset: Dataset, config: DataConfig, trained: DataConfig | None = None) -> DataConfig:
+    """Files of the kind that some weights were `trained` on get the same bands and statistics."""
     if None in (config.file_bands, config.dtype, config.masked, config.windows):
         glimpses = survey(dataset, config)
         nodata = _undeclared_fill(glimpses) if config.nodata is None else config.nodata
@@ -46,8 +47,23 @@ def describe_files(dataset: Dataset, config: DataConfig) -> DataConfig:
             "masked": nodata is not None or not all(glimpse.is_photograph for glimpse in glimpses),
             "windows": is_measured,
         }
+        is_grey_for_colour = trained and (count, trained.file_bands, is_measured) == (1, 3, False)
+        if trained and trained.dtype == found["dtype"] and (trained.file_bands == count or is_grey_for_colour):
+            found |= {"file_bands": trained.file_bands, "band_names": trained.band_names or found["band_names"]}
+            found |= {"bands": trained.bands} | (
+                {} if trained.nodata is None else {"nodata": trained.nodata, "masked": True}
+            )
         config = replace(config, **{key: value for key, value in found.items() if getattr(config, key) is None})
-    return with_band_numbers(config)
+    config = with_band_numbers(config)
+    if (
+        trained
+        and (config.file_bands, config.dtype) == (trained.file_bands, trained.dtype)
+        and set(config.carried_bands) <= set(trained.carried_bands)
+    ):
+        places = list(map(trained.carried_bands.index, config.carried_bands))
+        mean, std = (tuple((values or ())[place] for place in places) for values in (trained.mean, trained.std))
+        config = replace(config, mean=config.mean or mean, std=config.std or std)
+    return config
 
 
 def with_band_numbers(config: DataConfig) -> DataConfig:
@@ -64,7 +80,7 @@ def with_band_numbers(config: DataConfig) -> DataConfig:
 
 def survey(dataset: Dataset, config: DataConfig) -> list[Glimpse]:
     is_one_shard = len(dataset.counts) == 1
-    pool = dataset if is_one_shard else dataset.split(min(len(dataset), 8 * _SURVEYED_SAMPLES))[1]  # few to fetch
+    pool = dataset if is_one_shard else dataset.at_most(8 * _SURVEYED_SAMPLES)  # few to fetch
     count = min(len(pool), _SURVEYED_SAMPLES)
     numbers = np.sort(permute(np.arange(count), np.full(count, len(pool)), hashed(Purpose.SURVEY).repeat(count)))
     shards, rows = pool.locate(numbers)

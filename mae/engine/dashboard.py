@@ -11,6 +11,8 @@ PLOTS = {
     "Learning": {
         "Training loss": ["train/loss"],
         "Held-out loss and its baseline": ["val/loss", "val/baseline_loss"],
+        "Probe, beside a random encoder's": ["val/probe_top1", "val/probe_top1_random"],
+        "Accuracy": ["val/top1", "val/top5", "val/attentive_top1", "val/knn_top1"],
         "Learning rate": ["train/lr"],
     },
     "Speed": {

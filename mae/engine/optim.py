@@ -3,17 +3,18 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from timm.optim import Lars
 
 from mae.config.schema import Config, OptimConfig
+from mae.task import Task
 
 
-def build_optimizer(task: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in task.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
+def build_optimizer(task: Task, config: OptimConfig) -> torch.optim.Optimizer:
+    groups = task.parameter_groups(config.weight_decay)
+    if config.name == "lars":  # as in the paper, matrices alone get a trust ratio
+        return Lars(
+            [group | {"always_adapt": group["params"][0].ndim > 1} for group in groups], momentum=config.betas[0]
+        )
     return torch.optim.AdamW(groups, betas=config.betas, fused=True)
 
 
@@ -25,19 +26,3 @@ def learning_rate(step: int, config: Config) -> float:
     if step < warmup:
         return peak * (step + 1) / warmup
     return peak * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-
-
-class LossScale:
-    """fp16's loss scale, on torch's schedule. `GradScaler` cannot serve: under ZeRO it never sees the gradients."""
-
-    _GROWTH_STEPS = 2000
-
-    def __init__(self, device: torch.device) -> None:
-        self.state = torch.tensor([2.0**16, 0.0], device=device)
-        self.value, self._steady_steps = self.state
-
-    def update(self, is_finite: Tensor) -> None:
-        self._steady_steps.add_(1).mul_(is_finite)
-        grows = self._steady_steps == self._GROWTH_STEPS
-        self.value.mul_(torch.where(is_finite, 1.0 + grows, 0.5)).clamp_(min=1)
-        self._steady_steps.mul_(~grows)

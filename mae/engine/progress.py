@@ -47,3 +47,9 @@ class Progress:
         if self._bar.disable and (step == self.steps or time.monotonic() - self._last_line >= _LINE_SECONDS):
             self._last_line = time.monotonic()
             say(f"step {step}/{self.steps}  {status}")
+
+
+def headline_metrics(row: Mapping[str, float]) -> str:
+    """The held-out metrics, without those of single bands and heads."""
+    names = [name for name in row if name.startswith("val/") and name.count("/") == 1 and row[name] is not None]
+    return "  ".join(f"{name} {row[name]:.4f}" for name in names)

@@ -15,6 +15,7 @@ from accelerate.utils import parse_flag_from_env
 
 from mae.batch import BatchSplit
 from mae.config.schema import Precision, TrainConfig
+from mae.engine.precision import best_precision
 from mae.errors import require
 from mae.ranks import Ranks
 
@@ -49,11 +50,11 @@ def start_runtime(stall_minutes: float = 15) -> Iterator[Runtime]:
     size = accelerator.num_processes
     group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) if size > 1 else None
     yield Runtime(accelerator, Ranks(accelerator.process_index, size, group))
-    # In any other order, gloo's threads can abort a finished process as it exits.
-    accelerator.wait_for_everyone()
-    accelerator.free_memory()
-    gc.collect()
-    accelerator.end_training()
+    if accelerator.use_distributed:  # in any other order, gloo's threads can abort a finished process as it exits
+        accelerator.wait_for_everyone()
+        accelerator.free_memory()
+        gc.collect()
+        accelerator.end_training()
 
 
 def _accelerator(timeout: timedelta) -> Accelerator:
@@ -92,13 +93,3 @@ def _require_what_was_launched(accelerator: Accelerator) -> None:
         not (parse_flag_from_env("ACCELERATE_USE_FSDP") or parse_flag_from_env("ACCELERATE_USE_MEGATRON_LM")),
         "The launcher asked for FSDP or Megatron. The strategies here are DDP and DeepSpeed ZeRO: see launch/.",
     )
-
-
-def best_precision(device: torch.device) -> Precision:
-    """The launcher's choice, else the fastest that the hardware has. Emulated bf16 is many times slower than fp32."""
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
-    if launched in ("bf16", "fp16"):
-        return "bf16" if launched == "bf16" else "fp16"
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"

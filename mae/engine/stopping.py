@@ -39,6 +39,10 @@ class Stop(IntEnum):
         )[self]
 
 
+class Interrupted(Exception):
+    """The run is stopping, so the evaluation under way is given up."""
+
+
 class Stopper:
     def __init__(self, config: Config, stop_file: Path, ranks: Ranks) -> None:
         self.stop_file, self.ranks = stop_file, ranks
@@ -63,12 +67,16 @@ class Stopper:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
-    def poll(self) -> bool:
-        """Agree on `reason` and `save_is_due`, and say whether to stop. Every rank must call this equally often."""
+    def poll(self) -> None:
+        """Agree on `reason` and `save_is_due`. Every rank must call this equally often."""
         reason, save_is_due = self.ranks.highest(self._own_reason(), _has_passed(self.save_minutes, self._last_save))
         self.reason, self.save_is_due = self.reason or Stop(reason), bool(save_is_due)
         self.watchdog.feed()
-        return bool(self.reason)
+
+    def interrupt_if_asked(self) -> None:
+        self.poll()
+        if self.reason:
+            raise Interrupted
 
     def saved(self) -> None:
         self._last_save = time.monotonic()

@@ -5,7 +5,7 @@ import shutil
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,32 +13,36 @@ from torch import Tensor, nn
 
 from mae.batch import Batch
 from mae.config.schema import Config
-from mae.engine.optim import LossScale, build_optimizer
+from mae.engine.optim import build_optimizer
+from mae.engine.precision import LossScale, autocast
 from mae.engine.runtime import Runtime
 from mae.errors import require
+from mae.task import Metrics, Task
 
-Metrics = dict[str, Tensor]
 NamedTensors = Iterator[tuple[str, Tensor]]
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _LOSS_SCALE = "loss_scale"
 
 
 class Strategy(ABC):
-    """Runs a task: a module that maps a batch's inputs to per-sample metrics, each [batch], `loss` among them.
-
-    A metric named `weight`, from 0 to 1, says how much each sample counts.
-    """
+    """Runs a task's forward and backward passes and its optimizer, on all ranks together."""
 
     name: str
     is_compiled: bool
 
-    def __init__(self, task: nn.Module, config: Config, runtime: Runtime) -> None:
+    def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
         self.task, self.config, self.runtime = task.to(runtime.device), config, runtime
         self.optimizer = build_optimizer(task, config.optim)
         self.loss_scale = LossScale(runtime.device) if config.train.precision == "fp16" else None
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return _autocast(self.runtime.device, self.config.train.precision)
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        if self.runtime.ranks.size > 1:  # BatchNorm's statistics are each rank's own, and the first rank's are saved
+            for buffer in self.task.buffers():
+                torch.distributed.broadcast(buffer, 0)
+        self.task.eval()
+        with torch.no_grad(), autocast(self.runtime.device, self.config.train.precision):
+            yield
+        self.task.train()
 
     def start(self, batch: Batch, optimizer_state: Mapping[str, Tensor]) -> None:
         """Get ready for the first step of this process, so that it is like any later one."""
@@ -56,7 +60,7 @@ class Strategy(ABC):
     def update(self, rate: float) -> Tensor:
         """Apply the gradients and return their norm. If that is not finite, no rank changes anything."""
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("lr_scale", 1)
         norm = self._step()
         if self.loss_scale:
             self.loss_scale.update(norm.isfinite())
@@ -95,8 +99,10 @@ class Strategy(ABC):
                 shutil.which(os.environ.get("CXX", "c++")),
                 "Compiling for a CPU needs a C++ compiler. Install one, or set train.compile=false.",
             )
-        task: Any = torch.compile(self.task, fullgraph=True, dynamic=False) if self.is_compiled else self.task
-        return _InPrecision(task, self.runtime.device, self.config.train.precision)
+        runnable = _Runnable(self.task, self.runtime.device, self.config.train.precision)
+        if self.is_compiled:
+            runnable.compile(fullgraph=True, dynamic=False)
+        return runnable
 
     def _forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Metrics]:
         """The loss to take the gradient of, and the metrics' sums."""
@@ -109,9 +115,9 @@ class Strategy(ABC):
 
 
 class Replicated(Strategy):
-    """Every rank holds the whole model: one process, or DDP. Nothing here waits for the device."""
+    """Every rank holds the whole model: one process, or DDP. With a fused optimizer, nothing waits for the device."""
 
-    def __init__(self, task: nn.Module, config: Config, runtime: Runtime) -> None:
+    def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
         super().__init__(task, config, runtime)
         self.name = "DDP" if runtime.ranks.size > 1 else "one process"
         self.is_compiled = config.train.compile and runtime.device.type != "mps"
@@ -139,15 +145,21 @@ class Replicated(Strategy):
             self.optimizer.state[parameter][entry] = value
 
     def _step(self) -> Tensor:
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in self._parameters if parameter.grad is not None])
-        divisor = None
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(gradients)
+        divisor: Any = None
         if self.loss_scale:
             norm, divisor = norm / self.loss_scale.value, self.loss_scale.value
         if clip := self.config.optim.clip:
             divisor = (norm / clip).clamp(min=1) * (1 if divisor is None else divisor)
-        # The fused kernel reads both on the device: it divides the gradients by the first, and the second cancels it.
-        vars(self.optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
-        self.optimizer.step()
+        if self.optimizer.defaults.get("fused"):
+            # The kernel reads both on the device: it divides the gradients by the first, and the second cancels it.
+            vars(self.optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
+            self.optimizer.step()
+        elif norm.isfinite():  # waits for the device
+            for gradient in gradients if divisor is not None else ():
+                gradient /= divisor
+            self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
 
@@ -155,17 +167,13 @@ class Replicated(Strategy):
         yield from self.optimizer.state.get(parameter, {}).items()
 
 
-class _InPrecision(nn.Module):
-    """Autocast as part of the module, since DeepSpeed switches off any that surrounds its engine."""
+class _Runnable(nn.Module):
+    """A task's metrics alone. Autocast is part of it, since DeepSpeed switches off any that surrounds its engine."""
 
     def __init__(self, task: nn.Module, device: torch.device, precision: str) -> None:
         super().__init__()
         self.task, self.device, self.precision = task, device, precision
 
     def forward(self, **inputs: Tensor) -> Metrics:
-        with _autocast(self.device, self.precision):
-            return self.task(**inputs)
-
-
-def _autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
+        with autocast(self.device, self.precision):
+            return self.task(**inputs).metrics

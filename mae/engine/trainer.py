@@ -17,13 +17,15 @@ from mae.console import say
 from mae.engine.checkpoint import Checkpoint, RunState
 from mae.engine.optim import learning_rate
 from mae.engine.performance import Speedometer
-from mae.engine.progress import Progress
+from mae.engine.precision import DTYPES
+from mae.engine.progress import Progress, headline_metrics
 from mae.engine.run_folder import RunFolder
 from mae.engine.saving import CheckpointWriter
-from mae.engine.stopping import Stop, Stopper
-from mae.engine.strategy import DTYPES, Metrics, Strategy
+from mae.engine.stopping import Interrupted, Stop, Stopper
+from mae.engine.strategy import Strategy
 from mae.engine.tally import Tally, Totals
 from mae.engine.tracking import Tracker
+from mae.task import Metrics
 
 
 class Report(NamedTuple):
@@ -31,13 +33,15 @@ class Report(NamedTuple):
     pictures: dict[str, Image]
 
 
+Evaluate = Callable[[int, Callable[[], None]], Report]  # at a step; between batches, it calls what may interrupt it
+
+
 class Job(NamedTuple):
     """What a recipe gives the trainer, beside the task in its strategy."""
 
     batches: Callable[[int, int], Generator[Batch, None, None]]  # this rank's micro-batches between two steps
-    evaluate: Callable[[Callable[[], bool]], Report | None]  # asks between batches whether to give up, then gives None
+    evaluate: Evaluate
     data_fingerprint: str
-    flops_per_image: int
 
 
 class Trainer:
@@ -53,7 +57,7 @@ class Trainer:
         self.stopper = Stopper(config, self.folder.stop, self.ranks)
         self.writer = CheckpointWriter(self.folder.checkpoints, config.checkpoint)
         self.progress = Progress(self.step, self.steps, config.train.batch_size)
-        flops = job.flops_per_image * config.train.batch_size / self.ranks.size
+        flops = strategy.task.flops_per_image() * config.train.batch_size / self.ranks.size
         self.speedometer = Speedometer(self.device, DTYPES[config.train.precision], config.train.batch_size, flops)
         self.tracker: Tracker | None = None  # on the first rank
 
@@ -62,7 +66,7 @@ class Trainer:
         with ExitStack() as cleanup:
             batches = self._start(cleanup)
             # A step's checkpoint comes before its evaluation. This one is never cut short, so every start gains ground.
-            is_evaluated = self._evaluate_if_due(should_stop=lambda: False)
+            is_evaluated = self._evaluate_if_due(pause=self.stopper.watchdog.feed)
             while self.step < self.steps and not self.stopper.reason:
                 self._train_step(batches)
                 self.stopper.poll()
@@ -70,7 +74,7 @@ class Trainer:
                     self._log()
                 if self._is_due(self.config.checkpoint.every_steps) or self.stopper.save_is_due:
                     self._save(is_routine=self.step < self.steps)
-                is_evaluated = self._evaluate_if_due(self.stopper.poll)
+                is_evaluated = self._evaluate_if_due(pause=self.stopper.interrupt_if_asked)
                 self.writer.check()
             self._save(is_routine=False)
             self.ranks.from_first(self.writer.wait)
@@ -144,21 +148,22 @@ class Trainer:
         self._saved_step = self.step
         self.stopper.saved()
 
-    def _evaluate_if_due(self, should_stop: Callable[[], bool]) -> bool:
+    def _evaluate_if_due(self, pause: Callable[[], None]) -> bool:
         if self.stopper.reason or not self._is_due(self.config.run.eval_every):
             return False
         self.tally.settle(self.step)  # the device finishes training before the clock stops
         with self.speedometer.paused():
-            self.strategy.task.eval()
-            with torch.no_grad(), self.strategy.autocast():
-                report = self.job.evaluate(should_stop)
-            self.strategy.task.train()
-            if report and self.tracker:
+            try:
+                with self.strategy.evaluating():
+                    report = self.job.evaluate(self.step, pause)
+            except Interrupted:
+                return False
+            if self.tracker:
                 self.tracker.log(self.step, *report)
                 self.tracker.draw_curves()
-        if report and report.metrics and self.step < self.steps:
-            say(f"step {self.step}  " + "  ".join(f"{name} {value:.4f}" for name, value in report.metrics.items()))
-        return report is not None
+        if self.step < self.steps and (headline := headline_metrics(report.metrics)):
+            say(f"step {self.step}  {headline}")
+        return True
 
     def _conclude(self, *, is_finished: bool) -> Stop:
         if self.tracker:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from mae.batch import Batch
 from mae.config.schema import Config
 from mae.engine.runtime import Runtime
-from mae.engine.strategy import Metrics, NamedTensors, Strategy
+from mae.engine.strategy import NamedTensors, Strategy
 from mae.errors import require
+from mae.task import Metrics, Task
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -22,9 +23,13 @@ class Zero(Strategy):
     normalisation's statistics, and a run could not then move between strategies.
     """
 
-    def __init__(self, task: nn.Module, config: Config, runtime: Runtime) -> None:
+    def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
         from deepspeed import utils
 
+        require(
+            config.optim.name == "adamw" and all(parameter.requires_grad for parameter in task.parameters()),
+            "ZeRO runs AdamW on a whole model, not LARS or a frozen encoder. Use launch/ddp.yaml.",
+        )
         super().__init__(task, config, runtime)
         self._fragments: Any = utils
         split, settings = runtime.split(config.train), runtime.accelerator.deepspeed_plugin.deepspeed_config

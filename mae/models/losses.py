@@ -1,11 +1,9 @@
 """Reconstruction errors, counted only where there is something to reconstruct."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
-Error = Literal["squared", "absolute"]
+from mae.config.schema import Error
 
 
 def masked_loss(prediction: Tensor, target: Tensor, mask: Tensor, error: Error = "squared") -> Tensor:

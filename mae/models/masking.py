@@ -30,6 +30,16 @@ def mask_noise(seeds: Tensor, patch_count: int) -> Tensor:
     return _scramble(_scramble(_scramble(patch) ^ low) ^ high)
 
 
+def block_noise(seeds: Tensor, grid: tuple[int, int], side: int) -> Tensor:
+    """Noise that keeps each square block of `side` × `side` patches together in the order."""
+    rows, columns = grid
+    noise = mask_noise(seeds, rows * columns // side**2)
+    if side == 1:
+        return noise
+    patch = torch.arange(rows * columns, device=seeds.device)
+    return noise[:, patch // columns // side * (columns // side) + patch % columns // side] * len(patch) + patch
+
+
 def _scramble(values: Tensor) -> Tensor:
     """A bijection on 32 bits, so an image's noise has no ties. Products stay below 2^63."""
     for _ in range(2):

@@ -1,18 +1,25 @@
-"""The masked autoencoder (He et al., arXiv 2111.06377)."""
+"""Masked image modelling: hide most patches of each image, and predict their pixels from the rest."""
 
-import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mae.config.schema import Config
-from mae.models.decoders import SelfAttentionDecoder
-from mae.models.encoder import Encoder
+from mae.models.backbone import Backbone
+from mae.models.decoders import CrossAttentionDecoder, LinearDecoder, SelfAttentionDecoder
 from mae.models.losses import band_losses
-from mae.models.masking import Mask, mask_noise, random_mask
+from mae.models.masking import Mask, block_noise, random_mask
 from mae.models.patches import patchify, take, unpatchify
-from mae.models.pixels import Bands, patch_moments
+from mae.models.pixels import patch_moments
+from mae.task import Metrics
+
+Decoder = SelfAttentionDecoder | CrossAttentionDecoder | LinearDecoder
+_DECODERS: dict[str, type[Decoder]] = {
+    "mae": SelfAttentionDecoder,
+    "crossmae": CrossAttentionDecoder,
+    "simmim": LinearDecoder,
+}
 
 
 class Patches(NamedTuple):
@@ -23,28 +30,33 @@ class Patches(NamedTuple):
     valid: Tensor | None  # of the targets
 
 
-class MaskedAutoencoder(nn.Module):
-    """Hides most patches of each image and predicts their pixels from the rest.
+class Output(NamedTuple):
+    loss: Tensor
+    latent: Tensor  # [batch, tokens, width]: the class token, then `mask.visible`, then for SimMIM `mask.hidden`
+    reconstruction: Tensor  # [batch, predicted, values], for the first patches of `mask.hidden`
+    mask: Mask
+    metrics: Metrics
 
-    Images are [batch, bands, height, width], as stored; `valid` is false at their nodata. `seeds` is [batch], and each
-    decides one image's mask.
-    """
 
+class MaskedAutoencoder(Backbone):
     def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.grid, self.patch_size = config.grid, config.model.patch_size
-        self.visible_count, self.norm_pix = config.visible_patches, config.objective.norm_pix
-        self.bands = Bands(config.data)
-        self.encoder = Encoder(config.model, self.grid, self.bands.input_count)
-        self.decoder = SelfAttentionDecoder(
-            config.objective.decoder, self.grid, config.model.width, self.patch_size**2 * self.bands.target_count
-        )
-        self.encoder.blocks.recomputes = self.decoder.blocks.recomputes = config.train.activation_checkpointing
+        super().__init__(config)
+        objective = config.objective
+        self.visible_count, self.predicted_count = config.visible_patches, config.predicted_patches
+        self.block_side, self.norm_pix, self.error = config.block_side, objective.norm_pix, objective.error
+        self.decoder = _DECODERS[objective.name](config, self.patch_size**2 * self.bands.target_count)
 
-    def forward(self, images: Tensor, seeds: Tensor, valid: Tensor | None = None) -> dict[str, Tensor]:
-        """Each image's metrics, [batch]."""
+    def forward(self, images: Tensor, seeds: Tensor | None = None, valid: Tensor | None = None) -> Output:
+        """Each of `seeds`, [batch], decides one image's mask. Without them, masks are drawn afresh."""
+        if seeds is None:
+            seeds = torch.randint(2**62, (len(images),), device=images.device)
         patches, mask = self.patches(images, valid), self.mask(seeds)
-        return self.score(self.predict(patches.inputs, mask), patches, mask)
+        scored = Mask(mask.visible, mask.hidden[:, : self.predicted_count]) if self.training else mask
+        latent, prediction = self.predict(patches.inputs, scored)
+        metrics = self.score(prediction, patches, scored)
+        weights = metrics.get("weight", torch.ones_like(metrics["loss"]))
+        loss = (metrics["loss"] * weights).sum() / weights.sum().clamp(min=1e-12)
+        return Output(loss, latent, prediction, mask, metrics)
 
     def patches(self, images: Tensor, valid: Tensor | None = None) -> Patches:
         standard = self.bands(images, valid)
@@ -53,15 +65,15 @@ class MaskedAutoencoder(nn.Module):
         return Patches(inputs, targets, None if valid is None else patchify(self.bands.targets(valid), self.patch_size))
 
     def mask(self, seeds: Tensor) -> Mask:
-        return random_mask(mask_noise(seeds, math.prod(self.grid)), self.visible_count)
+        return random_mask(block_noise(seeds, self.grid, self.block_side), self.visible_count)
 
-    def predict(self, patches: Tensor, mask: Mask, *, with_visible: bool = False) -> Tensor:
-        latent = self.encoder(take(patches, mask.visible), mask.visible)  # [batch, 1 + visible, width]
-        return self.decoder(latent, mask, with_visible=with_visible)  # [batch, hidden, values]
+    def predict(self, patches: Tensor, mask: Mask, *, with_visible: bool = False) -> tuple[Tensor, Tensor]:
+        """The encoder's tokens and the prediction. Hidden patches go no further than this line."""
+        return self.decoder(self.encoder, take(patches, mask.visible), mask, with_visible)
 
-    def score(self, prediction: Tensor, patches: Patches, mask: Mask) -> dict[str, Tensor]:
+    def score(self, prediction: Tensor, patches: Patches, mask: Mask) -> Metrics:
         target, valid = self.target(patches, mask.hidden)
-        losses = band_losses(prediction, target, valid, self.bands.target_count, "squared")
+        losses = band_losses(prediction, target, valid, self.bands.target_count, self.error)
         metrics = {"loss": losses.mean(dim=1)}
         if valid is not None:  # an image counts for as much as it has to score
             metrics["weight"] = valid.float().mean(dim=(1, 2))
@@ -72,7 +84,7 @@ class MaskedAutoencoder(nn.Module):
             guess = (
                 seen.mean(dim=1) if is_seen is None else (seen * is_seen).sum(dim=1) / is_seen.sum(dim=1).clamp(min=1)
             )
-            metrics["baseline_loss"] = band_losses(guess[:, None], target, valid, 1, "squared")[:, 0]
+            metrics["baseline_loss"] = band_losses(guess[:, None], target, valid, 1, self.error)[:, 0]
         return metrics
 
     def target(self, patches: Patches, positions: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -86,7 +98,7 @@ class MaskedAutoencoder(nn.Module):
 
     def predict_all(self, patches: Tensor, mask: Mask) -> Tensor:
         """A prediction for every patch, in raster order. For pictures: the loss needs no such thing."""
-        return take(self.predict(patches, mask, with_visible=True), torch.cat(mask, dim=1).argsort(dim=1))
+        return take(self.predict(patches, mask, with_visible=True)[1], torch.cat(mask, dim=1).argsort(dim=1))
 
     def to_pixels(self, prediction: Tensor, patches: Patches) -> Tensor:
         """Draw a prediction for every patch. With normalised targets, it borrows the true `patches`' moments."""
@@ -96,6 +108,4 @@ class MaskedAutoencoder(nn.Module):
         return self.bands.to_stored(unpatchify(prediction, self.patch_size, self.grid))
 
     def flops_per_image(self) -> int:
-        """Operations in the matrix products of one training step: the backward pass costs twice the forward."""
-        hidden_count = math.prod(self.grid) - self.visible_count
-        return 3 * (self.encoder.flops(self.visible_count) + self.decoder.flops(self.visible_count, hidden_count))
+        return 3 * self.decoder.flops(self.encoder, self.visible_count, self.predicted_count)  # backward costs double

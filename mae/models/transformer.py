@@ -1,6 +1,6 @@
-"""What encoder and decoder share: a stack of timm's ViT blocks, and the paper's initialisation."""
+"""What encoder and decoders share: a stack of timm's ViT blocks, and the paper's initialisation."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -8,7 +8,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-layer_norm = partial(nn.LayerNorm, eps=1e-6)
+from mae.config.schema import Config
 
 
 class _Block(Block):
@@ -19,24 +19,35 @@ class _Block(Block):
 
 
 class Blocks(nn.ModuleList):
-    def __init__(self, width: int, depth: int, heads: int) -> None:
-        super().__init__(_Block(width, heads, qkv_bias=True, norm_layer=layer_norm) for _ in range(depth))
-        self.width = width
-        self.recomputes = False
+    def __init__(self, width: int, depth: int, heads: int, config: Config, drop_path: float = 0.0) -> None:
+        dropout, norm = config.model.dropout, partial(nn.LayerNorm, eps=config.model.norm_eps)
+        super().__init__(
+            _Block(width, heads, qkv_bias=True, norm_layer=norm, proj_drop=dropout, drop_path=drop_path * share)
+            for share in (number / max(1, depth - 1) for number in range(depth))
+        )
+        self.width, self.recomputes = width, config.train.activation_checkpointing
 
     def forward(self, tokens: Tensor, first: int = 0) -> Tensor:
         """[batch, tokens, width] → the tokens from `first` on."""
         for depth, block in enumerate(self, 1):
-            run: Callable[..., Tensor] = block
-            if self.recomputes and self.training:
-                # ZeRO-3 releases a block's weights in between, which the check of shapes takes for a change.
-                run = partial(checkpoint, block, use_reentrant=False, determinism_check="none")
-            tokens = run(tokens, first if depth == len(self) else 0)
+            tokens = run_block(block, self.recomputes, tokens, first if depth == len(self) else 0)
         return tokens
+
+    def each_output(self, tokens: Tensor) -> Iterator[Tensor]:
+        for block in self:
+            tokens = run_block(block, self.recomputes, tokens)
+            yield tokens
 
     def flops(self, tokens: int, first: int = 0) -> int:
         """Forward operations for one sequence: the linear layers, then attention's two products."""
         return len(self) * (24 * tokens * self.width**2 + 4 * tokens**2 * self.width) - 16 * first * self.width**2
+
+
+def run_block(block: nn.Module, recomputes: bool, *inputs: Tensor | int) -> Tensor:
+    if not (recomputes and block.training):
+        return block(*inputs)
+    # ZeRO-3 releases a block's weights in between, which the check of shapes takes for a change.
+    return checkpoint(block, *inputs, use_reentrant=False, determinism_check="none")
 
 
 def learned_token(width: int) -> nn.Parameter:

@@ -94,7 +94,7 @@ def summary(facts: dict[str, Any]) -> str:
 
 def _draw_sheet(samples: Dataset, config: Config, path: Path) -> None:
     if len(samples.counts) > 1:
-        samples = samples.split(min(len(samples), 1000))[1]  # from a few shards, which may be remote
+        samples = samples.at_most(1000)  # from a few shards, which may be remote
     batch = TrainingLoader(samples, config, BatchSplit(_SHEET_SAMPLES, _SHEET_SAMPLES), torch.device("cpu")).build(0)
     with replacing(path) as scratch:
         contact_sheet(batch.inputs["images"], batch.inputs.get("valid"), config.data).save(scratch, "PNG")

@@ -1,7 +1,6 @@
 """What every training job does around its task: start, find the data and the checkpoint, train, and report."""
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -11,24 +10,30 @@ from mae.config.keys import with_settings
 from mae.config.resume import inherit_settled
 from mae.config.schema import Config
 from mae.console import say
-from mae.data.prepare import Data, find_sources, prepare_data
+from mae.data.loader import TrainingLoader
+from mae.data.prepare import Data, find_sources, prepare_data, with_labels
 from mae.engine.checkpoint import newest_intact
 from mae.engine.memory import explaining_out_of_memory
+from mae.engine.progress import headline_metrics
 from mae.engine.run_folder import RunFolder, saved_config
 from mae.engine.runtime import Runtime, start_runtime
 from mae.engine.strategy import Replicated, Strategy
 from mae.engine.trainer import Job, Trainer
 from mae.engine.zero import Zero
+from mae.interop.adapting import adapt
+from mae.interop.opening import open_weights
+from mae.recipes import classify, pretrain
+from mae.task import Task
 
-Assemble = Callable[[Config, Data, Runtime], tuple[torch.nn.Module, Job]]
+_ASSEMBLE = {"pretrain": pretrain.assemble, "probe": classify.assemble_probes, "finetune": classify.assemble_classifier}
 
 
-def run_session(config: Config, assemble: Assemble) -> None:
+def train(config: Config) -> None:
     with start_runtime(config.run.stall_minutes) as runtime, explaining_out_of_memory(config):
-        _run(config, assemble, runtime)  # a function of its own, so that the model is gone before the ranks part
+        _run(config, runtime)  # a function of its own, so that the model is gone before the ranks part
 
 
-def _run(config: Config, assemble: Assemble, runtime: Runtime) -> None:
+def _run(config: Config, runtime: Runtime) -> None:
     ranks, folder = runtime.ranks, RunFolder(str(config.run.dir))
     sources = ranks.from_first(lambda: find_sources(config.data))
     with ExitStack() as lock:
@@ -36,7 +41,10 @@ def _run(config: Config, assemble: Assemble, runtime: Runtime) -> None:
         checkpoint = ranks.from_first(lambda: newest_intact(folder.checkpoints))
         if checkpoint:
             config = inherit_settled(config, saved_config(checkpoint))
-        data = prepare_data(sources, config.data, ranks)
+        weights = open_weights(config.model.init) if config.model.init and not checkpoint else None
+        data = prepare_data(sources, config.data, ranks, weights.config.data if weights else None)
+        if config.task != "pretrain":
+            data = with_labels(data, ranks)
         config = _resolve(config, data, runtime)
         ranks.from_first(lambda: folder.require_continues(config, data.fingerprint, checkpoint))
         if checkpoint and checkpoint.state.step == config.train.steps and ranks.from_first(folder.finished.exists):
@@ -45,10 +53,17 @@ def _run(config: Config, assemble: Assemble, runtime: Runtime) -> None:
             return
 
         torch.manual_seed(config.train.seed)
-        task, job = assemble(config, data, runtime)
+        task, evaluate = _ASSEMBLE[config.task](config, data, runtime)
+        _announce(config, data, task)
         if checkpoint:
             task.load_state_dict(checkpoint.tensors("model"))
-        _announce(config, data, task)
+        elif weights:
+            say("\n".join([f"Starting from {weights.origin}.", *adapt(task, config, weights)]))
+        elif config.task != "pretrain":
+            say("model.init is not set, so the encoder is random.")
+        del weights
+        loader = TrainingLoader(data.train, config, runtime.split(config.train), runtime.device)
+        job = Job(loader.batches, evaluate, data.fingerprint)
         trainer = Trainer(config, _strategy(task, config, runtime), job, checkpoint)
         if stop := trainer.run():
             say(f"Saved and stopped at step {trainer.step:,}: {stop}. The same command resumes the run.")
@@ -64,7 +79,7 @@ def _resolve(config: Config, data: Data, runtime: Runtime) -> Config:
     return with_settings(replace(config, data=data.config), settled)
 
 
-def _announce(config: Config, data: Data, task: torch.nn.Module) -> None:
+def _announce(config: Config, data: Data, task: Task) -> None:
     (height, width), parameters = config.data.image_size, sum(parameter.numel() for parameter in task.parameters())
     say(
         f"{len(data.train):,} samples at {height}×{width}×{len(config.data.bands or ())} {config.data.dtype}; "
@@ -74,7 +89,7 @@ def _announce(config: Config, data: Data, task: torch.nn.Module) -> None:
         say("The data is smaller than one batch. A lower train.batch_size would learn more from the same work.")
 
 
-def _strategy(task: torch.nn.Module, config: Config, runtime: Runtime) -> Strategy:
+def _strategy(task: Task, config: Config, runtime: Runtime) -> Strategy:
     strategy, split = (
         (Zero if runtime.uses_deepspeed else Replicated)(task, config, runtime),
         runtime.split(config.train),
@@ -91,5 +106,7 @@ def _report(folder: RunFolder) -> None:
     say(f"Run folder: {folder.path}")
     for picture in [*sorted(folder.pictures.glob("reconstruction-*.png"))[-1:], *folder.pictures.glob("loss.png")]:
         say(f"Picture: {picture}")
+    if any("top1" in name for name in last):
+        say(headline_metrics(last))
     if last.get("val/loss") is not None and last.get("val/baseline_loss") is not None:
         say(f"Held-out loss {last['val/loss']:.4f}; the trivial baseline scores {last['val/baseline_loss']:.4f}.")

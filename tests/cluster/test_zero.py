@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import DDP, POISONED, Run, assert_identical, assert_same_curve, poisoned_folder
+from tests.support import DDP, OBJECTIVES, POISONED, Run, assert_identical, assert_same_curve, poisoned_folder
 
 pytestmark = pytest.mark.slow
 SETTINGS = ["optim.clip=0.5", "train.micro_batch_size=2", "checkpoint.keep=9"]
@@ -47,6 +47,7 @@ def test_zero_trains_in_mixed_precision(shards, ddp, tmp_path, stage, precision)
 
 def test_zero_skips_non_finite_steps_and_resumes_bitwise(tmp_path):
     images = poisoned_folder(tmp_path / "images")
-    run = Run(tmp_path / "zero", images, *POISONED, "checkpoint.keep=9").launch(launcher=zero(3))
-    assert_same_curve(run, Run(tmp_path / "plain", images, *POISONED).here())
+    settings = [*POISONED, *OBJECTIVES["crossmae"], "model.positions=learned"]
+    run = Run(tmp_path / "zero", images, *settings, "checkpoint.keep=9").launch(launcher=zero(3))
+    assert_same_curve(run, Run(tmp_path / "plain", images, *settings).here())
     assert_identical(run.copy_to(tmp_path / "again").rewind_to(10).launch(launcher=zero(3)), run)

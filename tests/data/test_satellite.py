@@ -11,7 +11,7 @@ from mae.data.raster import Tile
 from mae.data.transforms import resize
 from mae.errors import UserError
 from mae.models.objectives import MaskedAutoencoder
-from mae.recipes.pretrain import pretrain
+from mae.recipes.session import train
 from tests.support import Run, assert_identical, loader, picture, prepared, views, write_geotiff
 
 NAMES = ("blue", "green", "red", "nir")
@@ -58,7 +58,7 @@ def test_empty_tile_adds_nothing(tmp_path):
         part = batch._replace(
             inputs={name: value[:count] for name, value in batch.inputs.items()}, weights=batch.weights[:count]
         )
-        sums = part.summed(model(**part.inputs))
+        sums = part.summed(model(**part.inputs).metrics)
         results.append((sums, torch.autograd.grad(sums["loss"], list(model.parameters()))))
     torch.testing.assert_close(*results)
 
@@ -178,7 +178,7 @@ def test_sentinel2_on_eurosat_chips_beats_the_baseline(eurosat, tmp_path, caplog
     small = "model.width=64 model.depth=1 model.heads=2 objective.decoder.width=64 objective.decoder.depth=1"
     small += " objective.decoder.heads=2 train.batch_size=8 train.steps=800 optim.base_lr=0.15 optim.clip=1"
     small += " train.compile=false"
-    pretrain(
+    train(
         load_config(
             "sentinel2", [*small.split(), f"data.train={eurosat}", f"run.dir={run.folder}", "wandb.mode=disabled"]
         )

@@ -8,9 +8,19 @@ import pytest
 
 from mae.config.loader import load_config
 from mae.errors import UserError
-from mae.recipes.pretrain import pretrain
+from mae.recipes.session import train
 from tests import wandb_files
-from tests.support import DDP, Run, assert_identical, assert_same_curve, finish, kill_tree, wait_until, write_shards
+from tests.support import (
+    DDP,
+    OBJECTIVES,
+    Run,
+    assert_identical,
+    assert_same_curve,
+    finish,
+    kill_tree,
+    wait_until,
+    write_shards,
+)
 
 
 def test_run_stopped_inside_the_second_epoch_is_bitwise_equal_through_the_third(shards, unbroken, tmp_path):
@@ -19,6 +29,14 @@ def test_run_stopped_inside_the_second_epoch_is_bitwise_equal_through_the_third(
         run.one_step()
     assert run.saved_steps()[-1] == 10
     assert_identical(run.here("data.workers=2"), unbroken)
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES.values(), ids=OBJECTIVES)
+def test_each_objective_resumes_bitwise_with_dropout(shards, tmp_path, objective):
+    settings = [*objective, "model.dropout=0.1", "model.drop_path=0.2", "train.steps=4"]
+    assert_identical(
+        Run(tmp_path / "a", shards, *settings).one_step().here(), Run(tmp_path / "b", shards, *settings).here()
+    )
 
 
 def test_stop_between_log_steps_logs_the_unbroken_means(shards, tmp_path):
@@ -125,7 +143,7 @@ def test_resume_that_would_change_the_run_is_refused(shards, tmp_path):
 def test_moved_run_resumes_from_its_own_config_on_moved_data(shards, unbroken, tmp_path):
     run = Run(tmp_path / "old", shards).one_step().copy_to(tmp_path / "new")
     moved = shutil.copytree(shards, tmp_path / "moved")
-    pretrain(load_config(str(run.folder / "config.yaml"), [f"data.train={moved}", f"data.val={moved}"]))
+    train(load_config(str(run.folder / "config.yaml"), [f"data.train={moved}", f"data.val={moved}"]))
     assert_identical(run, unbroken)
 
 

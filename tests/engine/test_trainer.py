@@ -40,7 +40,7 @@ def test_trainer_equals_a_plain_torch_loop(shards, tmp_path, clip):
     schedule, losses = torch.optim.lr_scheduler.SequentialLR(optimizer, [climb, cosine], [6]), []
     for batch in loader(shards).batches(0, 24):
         optimizer.zero_grad()
-        (loss := model(**batch.inputs)["loss"].mean()).backward()
+        (loss := model(**batch.inputs).loss).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf)
         optimizer.step()
         schedule.step()

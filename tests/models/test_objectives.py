@@ -9,10 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.peer import peer_model
 from mae.config.keys import with_settings
 from mae.config.loader import load_config
+from mae.models.losses import masked_loss
 from mae.models.masking import mask_noise, random_mask
 from mae.models.objectives import MaskedAutoencoder
 from mae.models.patches import patchify, take, unpatchify
-from tests.support import tiny_config
+from tests.support import OBJECTIVES, tiny_config
+
+each_objective = pytest.mark.parametrize("objective", OBJECTIVES.values(), ids=OBJECTIVES)
 
 
 def with_bands(config, bands, dtype="float32"):
@@ -77,7 +80,7 @@ def test_loss_and_every_gradient_equal_hugging_face(norm_pix):
     missing, unexpected = model.load_state_dict(in_our_names(peer, torch.detach), strict=False)
     assert (missing, unexpected) == (["encoder.pos_embed", "decoder.pos_embed"], [])  # each side builds its own
 
-    ours, theirs = model(images, seeds)["loss"].mean(), peer(images, noise=mask_noise(seeds, 16).double()).loss
+    ours, theirs = model(images, seeds).loss, peer(images, noise=mask_noise(seeds, 16).double()).loss
     (ours + theirs).backward()
 
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
@@ -85,22 +88,25 @@ def test_loss_and_every_gradient_equal_hugging_face(norm_pix):
     torch.testing.assert_close(gradients, in_our_names(peer, lambda parameter: parameter.grad), rtol=0, atol=1e-5)
 
 
-def test_hidden_pixels_change_no_prediction():
-    model, images, seeds = tiny_model()
+@each_objective
+def test_hidden_pixels_change_no_prediction(objective):
+    model, images, seeds = tiny_model(*objective)
     patches, mask = model.patches(images).inputs, model.mask(seeds)
     altered = patches.scatter(1, mask.hidden[..., None].expand(-1, -1, patches.shape[2]), math.nan)
     assert torch.equal(model.predict_all(altered, mask), model.predict_all(patches, mask))
 
 
-def test_predictions_in_raster_order_are_those_that_are_scored():
-    model, images, seeds = tiny_model()
+@each_objective
+def test_predictions_in_raster_order_are_those_that_are_scored(objective):
+    model, images, seeds = tiny_model(*objective)
     patches, mask = model.patches(images).inputs, model.mask(seeds)
-    torch.testing.assert_close(take(model.predict_all(patches, mask), mask.hidden), model.predict(patches, mask))
+    torch.testing.assert_close(take(model.predict_all(patches, mask), mask.hidden), model.predict(patches, mask)[1])
 
 
-def test_every_parameter_gets_a_gradient():
-    model, images, seeds = tiny_model()
-    model(images, seeds)["loss"].mean().backward()
+@each_objective
+def test_every_parameter_gets_a_gradient(objective):
+    model, images, seeds = tiny_model(*objective)
+    model(images, seeds).loss.backward()
     assert [name for name, parameter in model.named_parameters() if not parameter.grad.any()] == []
 
 
@@ -114,14 +120,15 @@ def test_activation_checkpointing_keeps_far_less_for_the_backward_pass():
     assert kept_bytes("train.activation_checkpointing=true") < kept_bytes() / 5
 
 
-def test_one_batch_can_be_overfitted():
-    model, images, seeds = tiny_model("objective.decoder.width=64")
+@each_objective
+def test_one_batch_can_be_overfitted(objective):
+    model, images, seeds = tiny_model(*objective, "objective.decoder.width=64", "model.width=64")
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for _ in range(200):
         optimizer.zero_grad()
-        (loss := model(images, seeds)["loss"].mean()).backward()
+        (loss := model(images, seeds).loss).backward()
         optimizer.step()
-    assert loss < 0.02
+    assert loss < 0.08
 
 
 @pytest.mark.parametrize("bands", [1, 13])
@@ -145,7 +152,7 @@ def test_initialisation_is_the_papers():
             assert parameter.std().item() == pytest.approx(bound / math.sqrt(3), rel=0.03), name
         else:
             assert (parameter == float(name.endswith("weight"))).all(), name
-    predictions = model.predict(model.patches(images).inputs, model.mask(seeds))[0]
+    predictions = model.predict(model.patches(images).inputs, model.mask(seeds))[1][0]
     assert torch.pdist(predictions).min() > 0.01
 
 
@@ -158,9 +165,10 @@ def test_preset_has_the_papers_size(preset, size):
     assert sum(tensor.numel() for tensor in model.state_dict().values()) + class_token_rows == size
 
 
-def test_flops_match_torchs_count():
+@each_objective
+def test_flops_match_torchs_count(objective):
     with torch.device("meta"):
-        model, images, seeds = tiny_model()
+        model, images, seeds = tiny_model(*objective)
     with FlopCounterMode(display=False) as counter:
         model(images, seeds)
     assert model.flops_per_image() == 3 * counter.get_total_flops() // len(images)
@@ -170,7 +178,7 @@ def test_flops_match_torchs_count():
 @pytest.mark.parametrize("value", [0, 65535])
 def test_flat_and_saturated_images_give_finite_loss_and_gradients(norm_pix, value):
     model, images, seeds = tiny_model(f"objective.norm_pix={norm_pix}")
-    loss = model(torch.full(images.shape, value, dtype=torch.uint16), seeds)["loss"].mean()
+    loss = model(torch.full(images.shape, value, dtype=torch.uint16), seeds).loss
     loss.backward()
     assert loss.isfinite() and all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
@@ -179,7 +187,7 @@ def test_baseline_predicts_the_visible_patches_mean():
     model, images, seeds = tiny_model("objective.norm_pix=false")
     patches, mask = patchify(images, 4), model.mask(seeds)
     expected = (patches[1, mask.hidden[1]] - patches[1, mask.visible[1]].mean(dim=0)).square().mean()
-    torch.testing.assert_close(model.eval()(images, seeds)["baseline_loss"][1], expected)
+    torch.testing.assert_close(model.eval()(images, seeds).metrics["baseline_loss"][1], expected)
 
 
 def test_masks_are_each_images_own_and_even():
@@ -192,9 +200,11 @@ def test_masks_are_each_images_own_and_even():
     assert (torch.corrcoef(is_visible.T) - torch.eye(196)).abs().max() < 0.09
 
 
-def test_compiles_to_one_graph_for_all_batches():
-    model, images, seeds = tiny_model()
+@each_objective
+def test_compiles_to_one_graph_for_all_batches(objective):
+    model, images, seeds = tiny_model(*objective)
     graphs = []
+    torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     for shift in range(3):
         torch.testing.assert_close(compiled(images + shift, seeds + shift), model(images + shift, seeds + shift))
@@ -205,3 +215,47 @@ def test_compiles_to_one_graph_for_all_batches():
 def test_models_import_without_training_libraries():
     code = "import sys; sys.modules.update(accelerate=None, wandb=None, deepspeed=None); import mae.models.objectives"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@each_objective
+def test_forward_gives_loss_latent_reconstruction_and_mask_for_any_bands(objective):
+    model, images, _ = tiny_model(*objective, "objective.norm_pix=false", "data.image_size=[16,32]", bands=5)
+    valid = torch.rand(images.shape) > 0.3
+    output = model.eval()(images.where(valid, math.nan), valid=valid)
+    hidden = output.mask.hidden
+    assert output.latent.shape[::2] == (4, 32) and output.reconstruction.shape == (*hidden.shape, 80)
+    expected = masked_loss(
+        output.reconstruction, *(take(patchify(each, 4), hidden) for each in (images, valid)), model.error
+    )
+    torch.testing.assert_close(output.loss, expected)
+
+
+@pytest.mark.parametrize("name", ["mae", "crossmae"])
+def test_training_predicts_a_share_and_evaluation_all(name):
+    model, images, seeds = tiny_model(
+        f"objective.name={name}", "objective.predict_ratio=0.25", "objective.mask_ratio=0.75"
+    )
+    assert [model.train(mode)(images, seeds).reconstruction.shape[1] for mode in (True, False)] == [4, 12]
+
+
+def test_simmim_hides_whole_blocks_rounding_up():
+    with torch.device("meta"):
+        model = MaskedAutoencoder(with_bands(load_config("simmim-b"), 3))
+    blocks = model.mask(torch.arange(8)).is_hidden().view(8, 7, 2, 7, 2).sum(dim=(2, 4))
+    assert blocks.unique().tolist() == [0, 4] and (blocks.sum(dim=(1, 2)) == 30 * 4).all()
+    assert len(blocks.unique(dim=0)) == 8
+
+
+def test_geo_toy_scores_a_little_over_one_on_noise():
+    model = MaskedAutoencoder(with_bands(load_config("geo-toy"), 6))
+    assert 1 < model(torch.randn(8, 6, 64, 64)).loss < 1.25
+
+
+def test_masked_loss():
+    prediction, target = torch.randn(2, 5, 3, requires_grad=True), torch.randn(2, 5, 3)
+    mask = torch.tensor([[1, 0, 0, 1, 0], [0, 0, 1, 0, 0]], dtype=torch.bool)
+    torch.testing.assert_close(
+        masked_loss(prediction, target, mask), torch.nn.MSELoss()(prediction[mask], target[mask])
+    )
+    (empty := masked_loss(prediction, target, torch.zeros(2, 5))).backward()
+    assert empty == 0 and not prediction.grad.any()

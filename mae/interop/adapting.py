@@ -1,0 +1,82 @@
+"""Load weights into a model of another image size, other bands or another task, and say what that took."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mae.config.schema import Config, DataConfig
+from mae.data.bands import canonical, true_colour
+from mae.interop.weights import Weights
+from mae.models.position import resampled
+
+
+def adapt(model: nn.Module, config: Config, weights: Weights) -> list[str]:
+    old, notes = weights.config, []
+    parts = {"encoder"}
+    if weights.has_decoder and config.task == "pretrain" and config.objective.name == old.objective.name:
+        parts.add("decoder")
+    elif config.task == old.task != "pretrain" and (config.data.classes, config.probe.rates) == (
+        old.data.classes,
+        old.probe.rates,
+    ):
+        parts |= {name.partition(".")[0] for name in weights.tensors}
+    tensors = {name: tensor for name, tensor in weights.tensors.items() if name.partition(".")[0] in parts}
+
+    if config.grid != old.grid:
+        for name in tensors.keys() & {"encoder.pos_embed", "decoder.pos_embed"}:
+            tensors[name] = resampled(tensors[name], old.grid, config.grid)
+        notes.append("Resampled the positions from {}×{} patches to {}×{}.".format(*old.grid, *config.grid))
+
+    mix, note = _band_mix(old.data, old.data.bands or (), config.data, config.data.bands or ())
+    if note:
+        kernel = tensors["encoder.patch_embed.weight"].unflatten(1, (-1, len(mix)))
+        tensors["encoder.patch_embed.weight"] = (kernel @ mix * len(mix) / mix.shape[1]).flatten(1)  # the same total
+        notes.append(f"Adapted the patch embedding: {note}")
+    if "decoder" in parts:
+        mix, note = _band_mix(old.data, _targets(old.data), config.data, _targets(config.data))
+        for name in ("decoder.head.weight", "decoder.head.bias") if note else ():
+            tensors[name] = torch.einsum("pb...,bn->pn...", tensors[name].unflatten(0, (-1, len(mix))), mix).flatten(
+                0, 1
+            )
+        notes += [f"Adapted the decoder's output: {note}"] * bool(note)
+        if config.objective.norm_pix != old.objective.norm_pix:
+            notes.append(f"The decoder learned with objective.norm_pix={old.objective.norm_pix}, so it must adjust.")
+    elif config.task == "pretrain":
+        notes.append(f"These weights have no {config.objective.name} decoder, so it starts at random.")
+    if (config.data.mean, config.data.std) != (old.data.mean, old.data.std):
+        notes.append("Using other statistics than these weights were trained with.")
+
+    model.load_state_dict(tensors, strict=False)
+    return notes
+
+
+def _targets(config: DataConfig) -> Sequence[int | str]:
+    return config.target_bands or config.bands or ()
+
+
+def _band_mix(
+    old: DataConfig, old_bands: Sequence[int | str], new: DataConfig, new_bands: Sequence[int | str]
+) -> tuple[Tensor, str]:
+    """[old, new]: a band that the weights know keeps its own, and any other starts from their mean."""
+    mix, known = torch.full((len(old_bands), len(new_bands)), 1 / len(old_bands)), []
+    for column, band in enumerate(new_bands):
+        rows = [row for row, earlier in enumerate(old_bands) if _aliases(old, earlier) & _aliases(new, band)]
+        if rows:
+            mix[:, column] = torch.eye(len(old_bands))[rows[0]]
+            known.append(new.band_name(band))
+    if mix.shape[0] == mix.shape[1] and torch.equal(mix, torch.eye(len(mix))):
+        return mix, ""
+    kept = f"{', '.join(known)} keep their own weights, and any others start" if known else "all start"
+    return mix, f"from {len(old_bands)} bands to {len(new_bands)}; {kept} from the mean."
+
+
+def _aliases(config: DataConfig, band: int | str) -> set[object]:
+    """A band is known by its name, its colour, or its place in files of as many bands."""
+    colours = true_colour(config.file_bands or 0, config.band_names) or ()
+    names = {canonical(config.band_name(band))} if config.band_names else set()
+    return {
+        (config.file_bands, band),
+        *names,
+        *(f"colour {place}" for place, each in enumerate(colours) if each == band),
+    }

@@ -1,0 +1,38 @@
+"""Settings that follow from `model.init`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mae.config.keys import settings_of
+from mae.config.loader import from_settings, load_config
+from mae.config.schema import Config
+from mae.console import say
+from mae.engine.checkpoint import checkpoint_paths
+from mae.engine.run_folder import RunFolder
+from mae.interop.loading import DECODER_KEYS, ENCODER_KEYS
+from mae.interop.opening import open_weights
+
+_DEFAULTS = ("data.image_size", "data.eval_crop", "data.turns", "model.positions")
+
+
+def config_from_weights(settings: Mapping[str, Any]) -> Config:
+    """The weights fix the model's sizes, and are the default for its input."""
+    name, folder = str(settings["model.init"]), RunFolder(settings["run.dir"])
+    # A run that has saved a checkpoint no longer needs the weights, which may be gone.
+    trained = (
+        load_config(str(folder.config)) if checkpoint_paths(folder.checkpoints) and folder.config.exists() else None
+    )
+    if trained and trained.model.init in (name, str(Path(name).absolute())):
+        origin, has_decoder = trained.model.init, True
+    else:
+        weights = open_weights(name)
+        trained, origin, has_decoder = weights.config, weights.origin, weights.has_decoder
+    theirs = settings_of(trained)
+    keeps_decoder = has_decoder and settings.get("objective.name", "mae") == trained.objective.name
+    fixed = {key: theirs[key] for key in ENCODER_KEYS + DECODER_KEYS * keeps_decoder}
+    if overruled := [
+        f"{key}={value}" for key, value in fixed.items() if str(settings.get(key, value)).lower() != str(value).lower()
+    ]:
+        say(f"The weights set {', '.join(overruled)}.")
+    return from_settings({key: theirs[key] for key in _DEFAULTS} | dict(settings) | fixed | {"model.init": origin})
