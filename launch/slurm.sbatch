@@ -13,7 +13,9 @@ set -uo pipefail
 MAE_MAILBOX=$(mktemp -d "$PWD/.mae-job-XXXXXX") || exit
 export MAE_MAILBOX
 trap 'rm -rf "$MAE_MAILBOX"' EXIT
-trap 'touch "$MAE_MAILBOX/stop"' USR1 TERM
+trap 'touch "$MAE_MAILBOX/stop"' TERM
+# A job that is still starting cannot answer the warning, so it is requeued just before the limit.
+trap 'touch "$MAE_MAILBOX/stop"; (sleep 270; [ -d "$MAE_MAILBOX" ] && scontrol requeue "$SLURM_JOB_ID") &' USR1
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=300 # how long the launcher lets a save take after SIGTERM
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}
 
@@ -31,6 +33,7 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a signal ends `wait` 
 wait "$step"
 status=$?
 
+[ "$status" = 143 ] && touch "$MAE_MAILBOX/requeue" # SIGTERM: preempted, perhaps before training began
 # A job that was cancelled, or that Slurm is requeueing itself, is no longer RUNNING.
 if [ -e "$MAE_MAILBOX/requeue" ] && [ "$(squeue --noheader --job "$SLURM_JOB_ID" --format %T)" = RUNNING ]; then
   scontrol requeue "$SLURM_JOB_ID" || status=$?

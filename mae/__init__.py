@@ -14,7 +14,6 @@ def load(weights: str | PathLike[str], *overrides: str, with_decoder: bool = Fal
     code. `overrides` are settings, such as "model.pool=mean".
     """
     from mae.interop.loading import load_model  # here, so that importing mae stays quick
-    from mae.interop.pretrained import Pretrained
-    from mae.models.objectives import MaskedAutoencoder
+    from mae.interop.pretrained import Pretrained, PretrainedAutoencoder
 
-    return load_model(str(weights), overrides, MaskedAutoencoder if with_decoder else Pretrained)[0]
+    return load_model(str(weights), overrides, PretrainedAutoencoder if with_decoder else Pretrained)[0]

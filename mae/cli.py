@@ -12,7 +12,7 @@ import typer
 
 from mae.config.schema import TaskName
 from mae.errors import RunError, require
-from mae.redaction import redact_urls
+from mae.redaction import redact_urls, with_variable_names
 
 app = typer.Typer(
     help="Pretrain vision transformers as masked autoencoders.",
@@ -239,6 +239,6 @@ def _run(commands: typer.Typer) -> None:
     except (RunError, OSError) as error:
         if int(os.environ.get("LOCAL_RANK", 0)):
             time.sleep(3)  # if the first rank fails in the same way, the launcher ends this one before it repeats it
-        print(f"Error: {redact_urls(str(error))}", file=sys.stderr)
+        print(f"Error: {redact_urls(with_variable_names(str(error)))}", file=sys.stderr)
         is_mistake = isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError)
         sys.exit(error.exit_status if isinstance(error, RunError) else 2 if is_mistake else 1)

@@ -8,7 +8,7 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import track
 
-from mae.redaction import redact_urls
+from mae.redaction import redact_urls, with_variable_names
 
 Item = TypeVar("Item")
 
@@ -23,7 +23,7 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     """Tell the user once, however many ranks come this way."""
     if is_first_rank():
-        console.print(redact_urls(message).encode(errors="backslashreplace").decode())
+        console.print(redact_urls(with_variable_names(message)).encode(errors="backslashreplace").decode())
 
 
 @contextmanager

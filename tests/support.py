@@ -132,9 +132,18 @@ def write_geotiff(path, values, *, nodata=None, names=None, mask=None, **options
     """`values` is [bands, height, width]."""
     path.parent.mkdir(parents=True, exist_ok=True)
     count, height, width = values.shape
-    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0), "photometric": "minisblack"}
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0)}
     with rasterio.open(
-        path, "w", "GTiff", width, height, count, dtype=values.dtype, nodata=nodata, **place, **options
+        path,
+        "w",
+        "GTiff",
+        width,
+        height,
+        count,
+        dtype=values.dtype,
+        nodata=nodata,
+        **place,
+        **({"photometric": "minisblack"} | options),
     ) as file:
         file.write(values)
         if names:

@@ -42,7 +42,7 @@ def read_settings(source: str, overrides: Sequence[str] = (), task: TaskName | N
         settings = _layered(_read_with_bases(PRESETS / f"{task}.yaml", ()), settings)
     settings = _layered(settings, parse_overrides(overrides))
 
-    folder = Path(str(settings.get("run.dir") or f"runs/{name}")).expanduser().resolve()
+    folder = Path(os.path.expanduser(str(settings.get("run.dir") or f"runs/{name}"))).resolve()  # noqa: PTH111
     trial = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
     if trial and folder.name != trial:
         folder /= trial  # a sweep's trials share one command line
@@ -59,6 +59,8 @@ def from_settings(settings: Mapping[str, Any]) -> Config:
     for key, value in settings.items():
         if key not in _KEYS:
             raise UserError(f"Unknown setting {key}. Did you mean {_nearest_key(key)}?")
+        items = value if isinstance(value, list | tuple) else ()
+        require(all(isinstance(item, str | int | float) for item in items), f"{key} takes a flat list of values.")
         require(value != "???", f"{key} is still the placeholder ???. Give it a value.")
         tree = _escaped([value, value] if key == "data.image_size" and isinstance(value, str | int) else value)
         for name in reversed(key.split(".")):

@@ -37,7 +37,7 @@ class DataConfig:
     std: tuple[float, ...] | None = None
     """As `mean`."""
     nodata: float | None = None
-    """A value that marks gaps, beside NaN and the files' own tags and masks. Unset: -9999 or -32768, if they occur."""
+    """A value that marks gaps, beside NaN and the files' own tags and masks. Unset: -9999, -32768 or a shared tag."""
     file_bands: int | None = None
     """How many bands the files hold. Unset: read from the data."""
     band_names: tuple[str, ...] | None = None

@@ -7,6 +7,7 @@ from mae.errors import UserError
 
 # Sentinel-2, Landsat and Sentinel-1: scene_B8A.tif, scene_B04_10m.jp2, scene/B4.TIF, key.VV.tif
 _BAND_FILE = re.compile(r"(|.*[-_./])(B\d{1,2}A?|VV|VH|HH|HV)(?:_\d+m)?\.(?:tiff?|jp2)", re.IGNORECASE | re.DOTALL)
+_NUMBERED = re.compile(r"b\d+a?")
 _TRUE_COLOURS = (("red", "green", "blue"), ("B4", "B3", "B2"))
 
 
@@ -26,6 +27,13 @@ def canonical(name: str) -> str:
     return re.sub(r"^b0+(?=\d)", "b", name.strip().lower())
 
 
+def are_other_bands(names: Sequence[str] | None, expected: Sequence[str] | None) -> bool:
+    """Lists with no name in common are just other words, unless both are a satellite's band numbers."""
+    own, others = (set(map(canonical, each or ())) for each in (names, expected))
+    are_numbered = all(_NUMBERED.fullmatch(name) for name in own | others)
+    return bool(own and others and own != others and (own & others or are_numbered))
+
+
 def band_numbers(key: str, chosen: Sequence[int | str], count: int, names: Sequence[str] | None) -> tuple[int, ...]:
     known = {canonical(name): number for number, name in enumerate(names or (), 1)}
     known |= {str(number): number for number in range(1, count + 1)}
@@ -41,4 +49,6 @@ def true_colour(count: int, names: Sequence[str] | None) -> tuple[int, ...] | No
     for colours in _TRUE_COLOURS:
         if set(map(canonical, colours)) <= set(map(canonical, names or ())):
             return band_numbers("", colours, count, names)
+    if names and all(_NUMBERED.fullmatch(canonical(name)) for name in names):
+        return None
     return {3: (1, 2, 3), 12: (4, 3, 2), 13: (4, 3, 2)}.get(count)  # 12 or 13 nameless bands are Sentinel-2's

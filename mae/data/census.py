@@ -52,7 +52,7 @@ def _count_chunk(dataset: Dataset, config: DataConfig, numbers: range) -> Census
     total = Census()
     for shard, row in zip(*(part.tolist() for part in dataset.locate(np.array(numbers))), strict=True):
         try:
-            total.add(dataset.read(shard, row, partial(_count_image, config)))
+            total.add(dataset.read(shard, row, config, partial(_count_image, config)))
         except Undecodable as reason:
             total.unreadable.append({"name": dataset.name(shard, row), "reason": str(reason)})
     return total

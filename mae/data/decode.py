@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -15,7 +15,7 @@ from PIL import TiffImagePlugin as tiff
 
 from mae.data.bands import band_of
 from mae.data.geotiff import GdalRaster
-from mae.data.photos import PHOTO_EXTENSIONS, open_photo
+from mae.data.photos import PHOTO_EXTENSIONS, open_photo, upright
 from mae.data.raster import ArrayRaster, BandStack, Raster, Undecodable
 from mae.errors import RunError
 
@@ -39,11 +39,13 @@ class File(NamedTuple):
 
 
 @contextmanager
-def opened(files: list[File]) -> Iterator[Raster]:
+def opened(files: list[File], file_bands: int | None = None) -> Iterator[Raster]:
     """One file's raster, or several files' as the bands of one. A fault in reading it raises `Undecodable`."""
     try:
         with ExitStack() as resources:
-            rasters = [resources.enter_context(closing(_open(file, is_band=len(files) > 1))) for file in files]
+            rasters = [
+                resources.enter_context(closing(_open(file, file_bands, is_band=len(files) > 1))) for file in files
+            ]
             yield rasters[0] if len(files) == 1 else BandStack(rasters, tuple(band_of(file.name)[1] for file in files))
     except (Undecodable, RunError, MemoryError):
         raise
@@ -55,40 +57,49 @@ def opened(files: list[File]) -> Iterator[Raster]:
         raise Undecodable(str(error.__cause__ or error) or type(error).__name__) from None
 
 
-def _open(file: File, *, is_band: bool) -> Raster:
+def _open(file: File, file_bands: int | None, *, is_band: bool) -> Raster:
     head = file.read(26)
     if not head:
         raise Undecodable("the file is empty")
     if head.startswith(npy.MAGIC_PREFIX):
         return _open_array(file)
-    if head.startswith(_TIFF) and not _is_photo_tiff(file):
-        return GdalRaster(file.data or file.name, "GTiff")
+    if head.startswith(_TIFF) and (kind := _tiff_kind(file)) != "photograph":
+        return _deep_photo(file, "GTiff") if kind == "deep" else GdalRaster(file.data or file.name, "GTiff", file_bands)
     if head.startswith(_JPEG_2000) and is_band:
         return GdalRaster(file.data or file.name, "JP2OpenJPEG")
     if head.startswith(b"\x89PNG") and head[24:25] == b"\x10" and head[25:] != b"\0":
-        return GdalRaster(file.data or file.name, "PNG")  # 16-bit colour, of which Pillow would keep 8 bits
+        return _deep_photo(file, "PNG")
     return open_photo(file.read())
 
 
-def _is_photo_tiff(file: File) -> bool:
-    """Whether Pillow reads all of this TIFF. It drops extra bands, bits and nodata without a word."""
+def _deep_photo(file: File, driver: str) -> Raster:
+    """16-bit colour, of which Pillow would keep 8 bits."""
+    with closing(GdalRaster(file.data or file.name, driver)) as raster:
+        return ArrayRaster(upright(raster.read(raster.whole).pixels, file.read()), is_photograph=True)
+
+
+def _tiff_kind(file: File) -> Literal["photograph", "deep", "measurements"]:
+    """Pillow reads only the first kind whole. It drops extra bands, bits and nodata without a word."""
     with file.open() as stream, warnings.catch_warnings(action="ignore"):
         header = stream.read(8)
         if b"+" in header[:4]:  # BigTIFF
-            return False
+            return "measurements"
         tags = tiff.ImageFileDirectory_v2(header)
         stream.seek(tags.next)
         tags.load(stream)
-        extras, bits = tags.get(tiff.EXTRASAMPLES, ()), max(tags.get(tiff.BITSPERSAMPLE, (1,)))
-        bands, colours = (
-            tags.get(tiff.SAMPLESPERPIXEL, 1),
-            _TIFF_COLOURS.get(tags.get(tiff.PHOTOMETRIC_INTERPRETATION, 1)),
-        )
-        has_only_colours = extras in ((), (1,), (2,)) and bands - len(extras) == colours  # and perhaps alpha
+        extras, bands = tags.get(tiff.EXTRASAMPLES, ()), tags.get(tiff.SAMPLESPERPIXEL, 1)
+        colours = _TIFF_COLOURS.get(tags.get(tiff.PHOTOMETRIC_INTERPRETATION, 1))
+        bits = max(tags.get(tiff.BITSPERSAMPLE, (1,)))
         is_unsigned = set(tags.get(tiff.SAMPLEFORMAT, (1,))) == {1}
-        return (
-            has_only_colours and is_unsigned and (bits <= 8 or (bits, bands) == (16, 1)) and not _GEO_TAGS & set(tags)
-        )
+    has_only_colours = extras in ((), (1,), (2,)) and bands - len(extras) == colours  # and perhaps alpha
+    if not (has_only_colours and is_unsigned) or bits > 16 or _GEO_TAGS & set(tags) or has_sidecar(file):
+        return "measurements"
+    return "photograph" if bits <= 8 or (bits, bands) == (16, 1) else "deep" if colours == 3 else "measurements"
+
+
+def has_sidecar(file: File) -> bool:
+    """GDAL may keep a file's nodata or mask beside it."""
+    return file.data is None and any(Path(file.name + ending).exists() for ending in (".aux.xml", ".msk"))
 
 
 def _open_array(file: File) -> Raster:

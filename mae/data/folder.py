@@ -11,7 +11,7 @@ import numpy as np
 
 from mae.data.bands import band_of, band_order
 from mae.data.cache import digest
-from mae.data.decode import File
+from mae.data.decode import File, has_sidecar
 from mae.data.remote import retrying
 
 _DIGESTED_FILES = 64
@@ -55,7 +55,7 @@ class Folder:
     def name(self, shard: int, row: int) -> str:
         return f"{self.root}/{self.key(shard, row)}"
 
-    def corner(self, row: int) -> None:
+    def corner(self, shard: int, row: int) -> None:
         """Each sample is a whole image."""
 
     def prefetch(self, shards: Sequence[int]) -> None:
@@ -66,7 +66,7 @@ class Folder:
 
     def _file(self, number: int) -> File:
         path, size = self._path(number), self.sizes[number]
-        if size > _READ_WHOLE_BYTES:
+        if size > _READ_WHOLE_BYTES or (path.lower().endswith((".tif", ".tiff")) and has_sidecar(File(path, None))):
             return File(path, None)
         return File(path, retrying(File(path, None).read, path) if size else b"")
 

@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import tarfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class Summary(NamedTuple):
     samples: int
     size: int  # bytes, unpacked
     digest: str  # of the members' names, sizes and places, and of a few images; also names the file of rows
+    unused: int  # images that share a sample with the one that is used
     checksum: int = 0  # of all bytes, for a shard that is copied into the cache
 
 
@@ -65,13 +67,17 @@ def read_range(path: str | Path, start: int, size: int) -> bytes:
 
 def build_index(path: Path) -> Summary:
     """Scan a tar and store its rows. Raises `tarfile.ReadError` if it is not a whole tar."""
-    rows, names = [], []
+    rows, names, unused = [], [], 0
     with tarfile.open(path, "r:") as tar:
-        for members in samples_in(tar):
-            if images := image_members(members):
-                stop = members[-1].offset_data + members[-1].size
-                rows.append(Row(members[0].offset, stop, images[0].offset_data, images[0].size * (len(images) == 1)))
-                names.append(images[0].name)
+        samples = list(samples_in(tar))
+        uses = Counter(extension_of(member) for members in samples for member in members if is_image(member.name))
+        for members in samples:
+            stop = members[-1].offset_data + members[-1].size
+            for parts in _pictures_in(members, uses):
+                rows.append(Row(members[0].offset, stop, parts[0].offset_data, parts[0].size * (len(parts) == 1)))
+                names.append(parts[0].name)
+                unused -= len(parts)
+        unused += uses.total()
         end = tar.offset
     # tarfile takes a cut at or inside a header, or a damaged header, for the end of the archive.
     with path.open("rb") as file:
@@ -86,14 +92,14 @@ def build_index(path: Path) -> Summary:
         for row in spread
     ]
     table = b"".join(_ROW.pack(*row) for row in rows)
-    summary = Summary(len(rows), path.stat().st_size, digest(names, table, contents))
+    summary = Summary(len(rows), path.stat().st_size, digest(names, table, contents), unused)
     with replacing(rows_path(summary.digest)) as scratch:
         scratch.write_bytes(table)
     return summary
 
 
 def samples_in(tar: tarfile.TarFile) -> Iterator[list[tarfile.TarInfo]]:
-    """Runs of members whose names agree up to the first dot."""
+    """Runs of members whose names agree up to the first dot. A name that comes again begins a new sample."""
     files = (
         member
         for member in tar
@@ -102,8 +108,14 @@ def samples_in(tar: tarfile.TarFile) -> Iterator[list[tarfile.TarInfo]]:
         and not any(part not in (".", "..") and is_clutter(part) for part in member.name.split("/"))
     )
     for key, members in itertools.groupby(files, lambda member: base_plus_ext(member.name)[0]):
-        if key is not None:
-            yield list(members)
+        sample: dict[str, tarfile.TarInfo] = {}
+        for member in members if key is not None else ():
+            if member.name in sample:
+                yield list(sample.values())
+                sample = {}
+            sample[member.name] = member
+        if sample:
+            yield list(sample.values())
 
 
 def image_members(members: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
@@ -117,6 +129,16 @@ def image_members(members: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
     if len(images) > 1 and len(bands := [member for member in images if band_of(member.name)[1]]) > 1:
         return sorted(bands, key=lambda member: band_order(band_of(member.name)[1]))
     return sorted(images, key=rank)[:1]
+
+
+def _pictures_in(members: list[tarfile.TarInfo], uses: Counter[str]) -> list[list[tarfile.TarInfo]]:
+    """In a tar of plain files, a.v2.jpg and a.v3.jpg are two pictures. A field, as in a.rgb.png, would recur."""
+    used, images = image_members(members), [member for member in members if is_image(member.name)]
+    if len(images) > len(used) == 1 and all(
+        "." in (field := extension_of(image)) and uses[field] == 1 for image in images
+    ):
+        return [[image] for image in images]
+    return [used] if used else []
 
 
 def extension_of(member: tarfile.TarInfo) -> str:

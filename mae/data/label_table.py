@@ -3,34 +3,34 @@
 import csv
 import io
 import itertools
-from pathlib import Path, PurePosixPath
+import re
+from pathlib import Path
 from unicodedata import normalize
 
 from mae.errors import UserError, require
 
 USUAL_FIELDS = ("label", "cls", "class", "class_name", "category", "target")
+_FILE_HEADING = re.compile("file|path|image", re.IGNORECASE)
 
 
 class NoLabels(UserError):
     """The table holds no labels for these images."""
 
 
-def table_labels(path: Path, folder: str, keys: list[str], field: str | None) -> list[str | None]:
+def table_labels(path: Path, root: Path, keys: list[str], field: str | None) -> list[str | None]:
     """Each key's label. Rows that name no file are headings, notes or blanks."""
-    rows, sample_of = _read_table(path), _Lookup(keys)
-    # Numbers in another column may happen to be files' stems, but only the files' own column names them all.
-    columns = list(itertools.zip_longest(*rows, fillvalue=""))
-    samples_by_column = [list(map(sample_of, column)) for column in columns]
-    file_column = max(range(len(columns)), key=lambda number: len(set(samples_by_column[number]) - {None}), default=0)
-    samples = samples_by_column[file_column] if columns else []
-    # One table may list several folders, such as train/ and val/, whose files share names.
-    is_here = [f"/{folder}/" in "/" + cell.replace("\\", "/") for cell in columns[file_column]] if columns else []
-    is_listed = [sample is not None for sample in samples]
-    if any(is_here):
-        samples = [sample if here else None for sample, here in zip(samples, is_here, strict=True)]
-    first = is_listed.index(True) if any(is_listed) else None
-    if first is None:
+    sample_of, columns = _Lookup(root, keys), list(itertools.zip_longest(*_read_table(path), fillvalue=""))
+    found = [list(map(sample_of, column)) for column in columns]
+    evidence = list(map(_evidence, columns, found))
+    if not any(count for count, *_ in evidence):
         raise NoLabels(f"No column of {path} names the images.")
+    file_column = evidence.index(best := max(evidence))
+    samples = found[file_column]
+    require(
+        all(theirs == samples for theirs, strength in zip(found, evidence, strict=True) if strength == best),
+        f"Several columns of {path} could name the images. Head the right one `file`.",
+    )
+    first = next(number for number, sample in enumerate(samples) if sample is not None)
 
     wanted = [field.lower()] if field else USUAL_FIELDS
     others = [column for number, column in enumerate(columns) if number != file_column and any(column[first:])]
@@ -54,6 +54,12 @@ def label_text(value: object) -> str | None:
     return None if text in ("", "-1") else text
 
 
+def _evidence(column: tuple[str, ...], samples: list[int | None]) -> tuple[int, bool, bool]:
+    """That a column names the files. An index may happen to be numbered files' stems, so paths and headings count."""
+    cells = [cell for cell, sample in zip(column, samples, strict=True) if sample is not None]
+    return len(set(samples) - {None}), not all(map(str.isdecimal, cells)), bool(_FILE_HEADING.search(column[0]))
+
+
 def _read_table(path: Path) -> list[list[str]]:
     try:
         text = path.read_text("utf-8-sig")
@@ -67,18 +73,24 @@ def _read_table(path: Path) -> list[list[str]]:
 
 
 class _Lookup:
-    """Finds a sample by any ending of its path, with or without the extension, where only one has it."""
+    """Finds a sample by its name or stem, and by as many of its folders as a cell gives."""
 
-    def __init__(self, keys: list[str]) -> None:
+    def __init__(self, root: Path, keys: list[str]) -> None:
+        # Whole keys begin with a slash here. An ending that fits several samples gives None.
         self._samples: dict[str, int | None] = {}
         for sample, key in enumerate(keys):
-            path = PurePosixPath(normalize("NFC", key))
-            for ending in {str(path), str(path.with_suffix("")), path.name, path.stem}:
+            *folders, name = ["", *normalize("NFC", key).split("/")]
+            for depth, spelling in itertools.product(
+                {0, *range(2, len(folders) + 1)}, {name, name.rpartition(".")[0] or name}
+            ):
+                ending = "/".join([*folders[depth:], spelling])
                 self._samples[ending] = None if ending in self._samples else sample
-        self._samples |= {normalize("NFC", key): sample for sample, key in enumerate(keys)}
+        # One table may list both train/ and val/, whose files share names.
+        self._siblings = {path.name for path in root.parent.glob("*/")} - {root.name}
 
     def __call__(self, cell: str) -> int | None:
-        ending = normalize("NFC", cell).replace("\\", "/")
-        while ending not in self._samples and "/" in ending:
-            ending = ending.partition("/")[2]
-        return self._samples.get(ending)
+        parts = normalize("NFC", cell).replace("\\", "/").split("/")
+        for start in range(len(parts)):
+            if (ending := "/".join(["", *parts[start:]])) in self._samples:
+                return None if start and parts[start - 1] in self._siblings else self._samples[ending]
+        return self._samples.get("/".join(parts))

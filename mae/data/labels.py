@@ -1,9 +1,10 @@
 """Each sample's class: from its folder, a CSV file, or a shard's `.cls` or `.json` member."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Labels(NamedTuple):
 def read_labels(store: Folder | Scenes | Shards, config: DataConfig) -> Labels:
     if isinstance(store, Scenes):
         classes, codes = read_labels(store.folder, config)
-        return Labels(classes, codes[store.windows[:, 0]])
+        return Labels(classes, codes.repeat(store.counts))
     names = _folder_labels(store, config) if isinstance(store, Folder) else _shard_labels(store, config)
     seen: dict[str | None, int] = {}
     codes = np.fromiter((seen.setdefault(name, len(seen)) for name in names), np.int64)
@@ -52,27 +53,29 @@ def recoded(codes: Integers, old: Sequence[str | None], new: Sequence[str]) -> I
 def _folder_labels(folder: Folder, config: DataConfig) -> Iterable[str | None]:
     keys = [folder.key(0, row) for row in range(folder.counts[0])]
     if config.labels:
-        return table_labels(Path(config.labels).expanduser(), folder.root.name, keys, config.label_field)
+        return table_labels(Path(config.labels).expanduser(), folder.root, keys, config.label_field)
     if (folder.root / "labels.csv").is_file():
-        return table_labels(folder.root / "labels.csv", folder.root.name, keys, config.label_field)
+        return table_labels(folder.root / "labels.csv", folder.root, keys, config.label_field)
     for guess in (folder.root / "metadata.csv", folder.root.parent / "labels.csv", folder.root.parent / "metadata.csv"):
         with suppress(FileNotFoundError, NoLabels):  # it may be about something else
-            return table_labels(guess, folder.root.name, keys, config.label_field)
+            return table_labels(guess, folder.root, keys, config.label_field)
     return [key.partition("/")[0] if "/" in key else None for key in keys]
 
 
 def _shard_labels(shards: Shards, config: DataConfig) -> Iterable[str | None]:
     require(not config.labels, "data.labels is for a folder. Shards carry their labels in .cls or .json members.")
-    listing = Path(shards.locations[0]).with_name("classes.txt")
-    has_names = not is_remote(shards.locations[0]) and listing.is_file()
-    names = (
-        {str(n): name for n, name in enumerate(listing.read_text("utf-8-sig", "surrogateescape").splitlines())}
-        if has_names
-        else {}
-    )
     by_shard = in_workers(partial(_labels_in_shard, shards, config.label_field), range(len(shards.counts)))
-    for labels in with_progress(by_shard, "Reading labels", len(shards.counts)):
+    names_in, by_shard_shown = cache(_class_names), with_progress(by_shard, "Reading labels", len(shards.counts))
+    for location, labels in zip(shards.locations, by_shard_shown, strict=True):
+        names = {} if is_remote(location) else names_in(Path(location).with_name("classes.txt"))
         yield from (names.get(label or "", label) for label in labels)
+
+
+def _class_names(listing: Path) -> dict[str, str]:
+    """By number. Two classes of one name, as ImageNet's cranes, stay apart."""
+    names = listing.read_text("utf-8-sig", "surrogateescape").splitlines() if listing.is_file() else []
+    uses = Counter(names)
+    return {str(number): name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names) if name}
 
 
 def _labels_in_shard(shards: Shards, field: str | None, shard: int) -> list[str | None]:

@@ -14,8 +14,8 @@ from mae.data.augmentation import Augmentation
 from mae.data.dataset import Dataset
 from mae.data.hashing import Integers, Purpose, hashed, uniform
 from mae.data.order import Order
-from mae.data.raster import Raster, Undecodable, centres
-from mae.data.transforms import DRAWS, Corner, View, evaluation_view, training_view
+from mae.data.raster import Undecodable, centres
+from mae.data.transforms import DRAWS, View, evaluation_view, training_view
 from mae.data.workers import cores_per_rank, in_workers
 from mae.errors import UserError
 
@@ -58,7 +58,7 @@ class TrainingLoader:
         return self.augment(batch, hashed(self.seed, Purpose.AUGMENTATION, positions)) if self.augment else batch
 
     def _view(self, shard: int, row: int, draws: list[float]) -> _Sample:
-        return _read(self.dataset, shard, row, partial(training_view, config=self.config, draws=draws))
+        return _read(self.dataset, shard, row, self.config, partial(training_view, draws=draws))
 
     def _replacement(self, shard: int, position: int, draws: list[float]) -> _Sample:
         for attempt, choice in enumerate(hashed(self.seed, Purpose.REPLACEMENT, position, np.arange(_ATTEMPTS))):
@@ -99,15 +99,15 @@ class EvaluationLoader:
         shards, rows = self.dataset.locate(numbers)
         for slot, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
             try:
-                images[slot] = _read(self.dataset, shard, row, partial(evaluation_view, config=self.config))
+                images[slot] = _read(self.dataset, shard, row, self.config, evaluation_view)
             except Undecodable as reason:  # left out: a replacement would count another sample twice
                 unreadable += [f"{self.dataset.name(shard, row)}: {reason}"] * int(is_real[slot])
                 images[slot], is_real[slot] = (View(torch.zeros(()), None), self.dataset.label(shard, row)), False
         return _batch(images, hashed(Purpose.EVALUATION, numbers), is_real, unreadable)
 
 
-def _read(dataset: Dataset, shard: int, row: int, view: Callable[[Raster, Corner | None], View]) -> _Sample:
-    return dataset.read(shard, row, view), dataset.label(shard, row)
+def _read(dataset: Dataset, shard: int, row: int, config: DataConfig, view: Callable[..., View]) -> _Sample:
+    return dataset.read(shard, row, config, partial(view, config=config)), dataset.label(shard, row)
 
 
 def _ahead(

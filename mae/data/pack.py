@@ -14,7 +14,7 @@ from PIL import Image
 from mae.config.schema import DataConfig
 from mae.console import with_progress
 from mae.data.bands import band_of
-from mae.data.decode import File, opened
+from mae.data.decode import File, has_sidecar, opened
 from mae.data.folder import Folder
 from mae.data.labels import UNLABELLED, Labels, read_labels
 from mae.data.raster import Undecodable
@@ -97,7 +97,11 @@ class _ShardWriter:
         if is_plainly_whole and not (self.max_side or self.quality):
             return members
         with opened(files) as raster:
-            pixels = raster.read(raster.whole).pixels
+            pixels, valid = raster.read(raster.whole)
+        if any(map(has_sidecar, files)):
+            with opened([File(file.name, file.read()) for file in files]) as alone:
+                if not np.array_equal(valid, alone.read(alone.whole).valid):  # type: ignore[arg-type]
+                    raise Undecodable("its nodata is in a .aux.xml or .msk file, which a shard cannot carry")
         is_large = self.max_side and max(pixels.shape[:2]) > self.max_side
         if not (raster.is_photograph and pixels.dtype == np.uint8 and (is_large or self.quality)):
             return members

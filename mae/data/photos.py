@@ -30,14 +30,29 @@ def open_photo(data: bytes) -> Raster:
         return ArrayRaster(_pixels(image, data), is_photograph=True)
 
 
-def _pixels(image: Image.Image, data: bytes) -> Pixels:
-    is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-    if image.format == "JPEG" and image.mode in ("L", "RGB") and is_upright:
-        with suppress(ValueError):  # Pillow has the last word on unusual and damaged files
-            return simplejpeg.decode_jpeg(data, colorspace="GRAY" if image.mode == "L" else "RGB")
+def pixels_of(image: Image.Image) -> Pixels:
+    """Changes the image."""
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode in _DEEP_MODES:
-        return np.array(image)
-    image.load()
+        return np.array(image, np.uint16 if (image.format, image.mode) == ("PPM", "I") else None)
     image.info.pop("transparency", None)  # alpha is dropped
     return np.array(image.convert("L" if image.mode in _GREY_MODES else "RGB"))
+
+
+def upright(pixels: Pixels, data: bytes) -> Pixels:
+    """Turn pixels that another reader decoded, as the file's EXIF tag asks."""
+    with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        orientation = _orientation(image)
+    turns = {3: 2, 4: 2, 5: 1, 6: 3, 7: 3, 8: 1}.get(orientation, 0)
+    return np.ascontiguousarray(np.rot90(pixels[:, ::-1] if orientation in (2, 4, 5, 7) else pixels, turns))
+
+
+def _pixels(image: Image.Image, data: bytes) -> Pixels:
+    if image.format == "JPEG" and image.mode in ("L", "RGB") and _orientation(image) == 1:
+        with suppress(ValueError):  # Pillow has the last word on unusual and damaged files
+            return simplejpeg.decode_jpeg(data, colorspace="GRAY" if image.mode == "L" else "RGB")
+    return pixels_of(image)
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)

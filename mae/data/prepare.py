@@ -1,8 +1,10 @@
 """From the `data` settings to a training set, a held-out set, and the same settings with nothing left open."""
 
 import math
+import os
 import zlib
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -40,8 +42,14 @@ def find_sources(config: DataConfig) -> tuple[Source, Source | None]:
     train, val = find(config.train), find(config.val) if config.val else None
     if val is None:
         return train, None
-    held = {*val.shards, *val.images}
-    rest = Source(*([file for file in files if file not in held] for files in train))
+    real_folder = cache(os.path.realpath)
+
+    def real(file: str) -> str:
+        folder, _, name = file.rpartition("/")
+        return file if is_remote(file) else f"{real_folder(folder)}/{name}"
+
+    held = {spelling for files in val for file in files for spelling in (real(file), os.path.realpath(file))}
+    rest = Source(*([file for file in files if real(file) not in held] for files in train))
     if not any(rest):
         say("data.val holds all of data.train, so val/loss is not a held-out loss.")
         return train, val
@@ -56,9 +64,10 @@ def prepare_data(
     train, val = (source and open_dataset(source, config, ranks) for source in sources)
     assert train is not None
     fingerprint = digest(train.store.fingerprint, val and val.store.fingerprint)
-    _report_empty_shards(train)
+    _report_unused(train)
 
-    whole = train
+    config = _with_order(train, config)
+    train = whole = replace(train, is_far=bool(config.window))  # by a saved setting, so that moved data splits alike
     config = ranks.from_first(lambda: describe_files(whole, config, trained))
     train, val = windowed(train, config, ranks), val and windowed(val, config, ranks)
     holdout = 0 if val else _holdout(train, config)
@@ -72,7 +81,7 @@ def prepare_data(
     config = replace(
         config, train=absolute(str(config.train)), val=config.val and absolute(config.val), holdout=holdout
     )
-    config = ranks.from_first(lambda: with_statistics(train, _with_order(train, config)))
+    config = ranks.from_first(lambda: with_statistics(train, config))
     return Data(train, val, config, fingerprint)
 
 
@@ -113,7 +122,9 @@ def _holdout(dataset: Dataset, config: DataConfig) -> int:
     return 0
 
 
-def _report_empty_shards(dataset: Dataset) -> None:
+def _report_unused(dataset: Dataset) -> None:
+    if isinstance(dataset.store, Shards) and (unused := sum(summary.unused for summary in dataset.store.summaries)):
+        say(f"{unused:,} images share a sample with another, such as x.mask.png beside x.jpg, and are not used.")
     if isinstance(dataset.store, Shards) and (empty := (dataset.counts == 0).nonzero()[0]).size:
         say(f"{empty.size} shards hold no images, such as {redact(dataset.store.locations[empty[0]])}.")
 

@@ -38,6 +38,7 @@ class Raster(ABC):
     bands: int
     band_names: tuple[str, ...] | None = None
     is_photograph = True  # else measurements, which have a ground resolution and may have gaps
+    nodata: float | None = None  # the file's own tag
     may_have_gaps = False  # by its own type or tags
 
     @property
@@ -52,6 +53,10 @@ class Raster(ABC):
     def overview(self, height: int, width: int, nodata: float | None = None) -> Tile:
         """An even grid of the image's own values."""
         return picked(self.read(self.whole, nodata), centres(self.height, height), centres(self.width, width))
+
+    def hides_a_band(self, box: Box) -> bool:
+        """Whether what is taken for alpha looks like measurements there."""
+        return False
 
     def close(self) -> None:  # noqa: B027
         """Release the file, if one is open."""
@@ -89,7 +94,7 @@ class BandStack(Raster):
         self.may_have_gaps = any(member.may_have_gaps for member in members)
 
     def overview(self, height: int, width: int, nodata: float | None = None) -> Tile:
-        return _stacked([member.overview(height, width, nodata) for member in self.members])
+        return joined([member.overview(height, width, nodata) for member in self.members], axis=2)
 
     def _read(self, box: Box) -> Tile:
         tiles = []
@@ -99,7 +104,7 @@ class BandStack(Raster):
             top, left = int(rows[0]), int(columns[0])
             tile = member.read(Box(top, left, int(rows[-1]) - top + 1, int(columns[-1]) - left + 1))
             tiles.append(picked(tile, rows - top, columns - left))
-        return _stacked(tiles)
+        return joined(tiles, axis=2)
 
 
 def require_readable(height: int, width: int, bands: int) -> None:
@@ -130,6 +135,6 @@ def picked(tile: Tile, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> T
     return Tile(np.asarray(tile.pixels[grid]), None if tile.valid is None else tile.valid[grid])
 
 
-def _stacked(tiles: list[Tile]) -> Tile:
+def joined(tiles: list[Tile], axis: int) -> Tile:
     valid = [np.ones(pixels.shape, bool) if valid is None else valid for pixels, valid in tiles]
-    return mark_gaps(Tile(np.dstack([tile.pixels for tile in tiles]), np.dstack(valid)), None)
+    return mark_gaps(Tile(np.concatenate([tile.pixels for tile in tiles], axis), np.concatenate(valid, axis)), None)

@@ -11,7 +11,7 @@ import fsspec
 from webdataset.gopen import gopen_pipe
 
 from mae.errors import RunError, UserError, require
-from mae.redaction import redact, redact_urls
+from mae.redaction import redact, redact_urls, with_variable_names
 
 Result = TypeVar("Result")
 
@@ -31,6 +31,13 @@ def open_stream(location: str) -> AbstractContextManager[IO[bytes]]:
     filesystem, path = _filesystem(location)
     # Over HTTP, one request streams the shard; many servers cannot serve ranges.
     return filesystem.open(path, "rb", **({"block_size": 0} if _is_http(location) else {}))
+
+
+def identity(location: str) -> str:
+    """A shard's place without its credentials, so that a new token does not mean a new index."""
+    if location.startswith("pipe:"):
+        return with_variable_names(location)
+    return redact_urls(location) if re.search(r"\.(tar|tgz|gz)(\?|$)", location) and is_remote(location) else location
 
 
 def version(location: str) -> str | None:
@@ -89,7 +96,12 @@ def _is_http(location: str) -> bool:
 
 def _filesystem(url: str) -> tuple[Any, str]:
     try:
-        return fsspec.url_to_fs(url)
+        if not _is_http(url):
+            return fsspec.url_to_fs(url)
+        from aiohttp import ClientTimeout
+
+        # By default a whole download must take under five minutes.
+        return fsspec.url_to_fs(url, client_kwargs={"timeout": ClientTimeout(sock_connect=30, sock_read=60)})
     except ImportError as error:
         raise UserError(f"Cannot open {redact(url)}: {error}. The `remote` extra has the clients.") from None
     except ValueError as error:

@@ -26,40 +26,39 @@ _WHOLE = -1  # in place of a corner, for an image that is smaller than a window
 
 
 class Scenes:
+    """Each image looks like a shard, whose rows are its windows from top to bottom."""
+
     def __init__(self, folder: Folder, config: DataConfig, ranks: Ranks) -> None:
         self.folder, self.fingerprint, self._height = folder, folder.fingerprint, config.image_size[0]
-        path = (
-            index_folder()
-            / f"{digest(folder.fingerprint, config.image_size, config.nodata, config.file_bands)}.windows.npy"
-        )
-        stored = ranks.from_first(lambda: np.load(path) if path.exists() else None)
-        self.windows: Integers = (
-            _index(folder, config, ranks) if stored is None else stored
-        )  # [windows]: file, top, left
-        if stored is None and ranks.is_first:
+        name = digest(folder.fingerprint, config.image_size, config.nodata, config.file_bands)
+        path = index_folder() / f"{name}.windows.npy"
+        windows = ranks.from_first(lambda: np.load(path) if path.exists() else None)  # [windows]: image, top, left
+        if windows is None:
+            windows = _index(folder, config, ranks)
             with replacing(path) as scratch:
-                np.save(scratch, self.windows)
-        self.counts = np.array([len(self.windows)], dtype=np.int64)
-        require(len(self.windows), f"The scenes in {folder.root} hold nothing but nodata.")
+                np.save(scratch, windows)
+        require(len(windows), f"The scenes in {folder.root} hold nothing but nodata.")
+        self.counts: Integers = np.bincount(windows[:, 0], minlength=folder.counts[0])
+        self._corners, self._starts = windows[:, 1:], self.counts.cumsum() - self.counts
 
-    def files(self, shard: int, row: int) -> list[File]:
-        return self.folder.files(shard, self.windows[row, 0])
+    def files(self, scene: int, row: int) -> list[File]:
+        return self.folder.files(0, scene)
 
-    def key(self, shard: int, row: int) -> str:
-        corner = self.corner(row)
-        return self.folder.key(shard, self.windows[row, 0]) + (f"@{corner[0]},{corner[1]}" if corner else "")
+    def key(self, scene: int, row: int) -> str:
+        corner = self.corner(scene, row)
+        return self.folder.key(0, scene) + (f"@{corner[0]},{corner[1]}" if corner else "")
 
-    def name(self, shard: int, row: int) -> str:
-        return self.folder.name(shard, self.windows[row, 0])
+    def name(self, scene: int, row: int) -> str:
+        return self.folder.name(0, scene)
 
-    def corner(self, row: int) -> Corner | None:
-        _, top, left = self.windows[row].tolist()
+    def corner(self, scene: int, row: int) -> Corner | None:
+        top, left = self._corners[self._starts[scene] + row].tolist()
         return None if top == _WHOLE else (top, left)
 
-    def clear_of(self, row: int) -> int:
-        """How many samples come before the first whose training windows could overlap those from `row` on."""
-        scenes, tops, _ = self.windows.T
-        return int(np.argmax((scenes == scenes[row]) & (tops + 1.5 * self._height > tops[row])))
+    def clear_of(self, scene: int, row: int) -> int:
+        """How many of a scene's training windows cannot overlap its windows from `row` on."""
+        tops = self._corners[self._starts[scene] :][: row + 1, 0]
+        return int(np.count_nonzero(tops + 1.5 * self._height <= tops[row]))
 
     def prefetch(self, shards: Sequence[int]) -> None:
         """Files are read where they are."""
@@ -79,7 +78,7 @@ def _index(folder: Folder, config: DataConfig, ranks: Ranks) -> Integers:
 def _windows_of(folder: Folder, config: DataConfig, row: int) -> Integers:
     corners = np.array([[_WHOLE, _WHOLE]])
     try:
-        with opened(folder.files(0, row)) as raster:
+        with opened(folder.files(0, row), config.file_bands) as raster:
             if raster.bands != config.file_bands and {raster.bands, config.file_bands} != {1, 3}:
                 raise UserError(
                     f"The images differ in their number of bands: {folder.name(0, row)} has {raster.bands}, "

@@ -27,7 +27,7 @@ from mae.data.index import (
     rows_path,
     samples_in,
 )
-from mae.data.remote import is_remote, retrying, version
+from mae.data.remote import identity, is_remote, retrying, version
 from mae.data.staging import ShardFile
 from mae.data.workers import in_workers
 from mae.errors import RunError, UserError, require
@@ -70,13 +70,12 @@ class Shards:
         return self._with_sample(shard, number, read)
 
     def key(self, shard: int, number: int) -> str:
-        return self._with_sample(shard, number, lambda path, row: base_plus_ext(_members_at(path, row)[0].name)[0])
+        return base_plus_ext(self._with_sample(shard, number, _image_name))[0]
 
     def name(self, shard: int, number: int) -> str:
-        image = self._with_sample(shard, number, lambda path, row: image_members(_members_at(path, row))[0])
-        return f"{image.name} in {redact(self.locations[shard])}"
+        return f"{self._with_sample(shard, number, _image_name)} in {redact(self.locations[shard])}"
 
-    def corner(self, number: int) -> None:
+    def corner(self, shard: int, number: int) -> None:
         """Each sample is a whole image."""
 
     def version(self, shard: int) -> str:
@@ -157,6 +156,10 @@ def _members_at(path: Path, row: Row) -> list[tarfile.TarInfo]:
             return next(samples_in(tar))
 
 
+def _image_name(path: Path, row: Row) -> str:
+    return next(member.name for member in _members_at(path, row) if member.offset_data == row.image_start)
+
+
 def _content(path: Path, member: tarfile.TarInfo) -> bytes:
     return read_range(path, member.offset_data, member.size)
 
@@ -166,11 +169,14 @@ def manifest_path(locations: list[str]) -> Path:
     local = [location for location in locations if not is_remote(location)]
     remote = [location for location in locations if is_remote(location)]
     checked = local + remote[:: len(remote) // _VERSIONS_ASKED + 1]
-    return index_folder() / f"{digest(locations, [version(location) for location in checked])}.manifest.json"
+    return (
+        index_folder()
+        / f"{digest(list(map(identity, locations)), [version(location) for location in checked])}.manifest.json"
+    )
 
 
 def _load_summaries(path: Path) -> list[Summary] | None:
     try:
-        return [Summary(int(n), int(size), str(name), int(crc)) for n, size, name, crc in json.loads(path.read_bytes())]
+        return [Summary(*fields) for fields in json.loads(path.read_bytes())]
     except (FileNotFoundError, ValueError, TypeError):  # a cache: what is lost or damaged is built again
         return None

@@ -82,8 +82,14 @@ def _files_at(location: str) -> Iterator[str]:
     matches = [str(path)] if path.is_dir() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
     require(matches, f"Nothing is at {location}. Check the path or pattern.")
     for match in matches:
+        if any(is_clutter(part) and part not in path.parts for part in Path(match).parts) or _is_run_picture(match):
+            continue  # a wildcard strayed
         files = _walk(match) if Path(match).is_dir() else [match]
         yield from (file for file in files if is_image(file) or file.lower().endswith(_SHARD_ENDINGS))
+
+
+def _is_run_picture(file: str) -> bool:
+    return Path(file).parent.name == "pictures" and Path(file).parent.with_name("metrics.jsonl").exists()
 
 
 def _walk(root: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typing import IO
 
 from mae.data.cache import ShardCache, digest
 from mae.data.index import Summary, build_index
-from mae.data.remote import is_remote, open_stream, version
+from mae.data.remote import identity, is_remote, open_stream, version
 from mae.errors import UserError
 from mae.files import file_checksum
 
@@ -23,7 +23,7 @@ class ShardFile:
     def __init__(self, location: str, cache: ShardCache, job: str) -> None:
         self.location, self.cache = location, cache
         # A command's output cannot be checked for changes, so no other job's copy of it is trusted.
-        self.key = digest(location, version(location) or job)
+        self.key = digest(identity(location), version(location) or job)
         self.is_staged = needs_staging(location)
         self.path = cache.path(self.key) if self.is_staged else Path(location)
 

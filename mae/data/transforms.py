@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mae.config.schema import DataConfig
-from mae.data.bands import canonical
+from mae.data.bands import are_other_bands, canonical
 from mae.data.raster import Box, Pixels, Raster, Tile, Undecodable
 
 Corner = tuple[int, int]
@@ -96,6 +96,8 @@ def conform(tile: Tile, band_names: Sequence[str] | None, config: DataConfig) ->
         raise Undecodable(f"it has {bands} bands where the set has {config.file_bands}")
     elif band_names and config.band_names and band_names != config.band_names:
         own, expected = list(map(canonical, band_names)), list(map(canonical, config.band_names))
+        if are_other_bands(own, expected):
+            raise Undecodable(f"its bands are {', '.join(band_names)} where the set has {', '.join(config.band_names)}")
         order = [own.index(name) for name in expected] if set(own) == set(expected) else order
     order = [order[band - 1] for band in config.carried_bands]
     if order != list(range(pixels.shape[2])) or bands != pixels.shape[2]:

@@ -1,6 +1,7 @@
 """An ordered parallel map. Torch's loader provides the processes: they share tensors and exit with their parent."""
 
 import itertools
+import multiprocessing
 import os
 import signal
 import warnings
@@ -36,7 +37,9 @@ def in_workers(
             pin_memory=pin_memory,
             worker_init_fn=_ignore_stop_signals,
         )
+        earlier = set(multiprocessing.active_children())
         outcomes = iter(loader)
+    processes = set(multiprocessing.active_children()) - earlier
     try:
         for outcome in outcomes:
             if isinstance(outcome, Exception):
@@ -44,6 +47,8 @@ def in_workers(
             yield outcome
     finally:
         del outcomes  # ends the workers now, even while a traceback holds this frame
+        for process in processes:
+            process.kill()  # one that is stuck in a read would keep this process from exiting
 
 
 def in_chunks(work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:

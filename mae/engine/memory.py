@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 import torch
 
-from mae.config.schema import Config
 from mae.errors import UserError
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc")  # CUDA and MPS; the CPU
@@ -21,7 +20,7 @@ def peak_memory_gb(device: torch.device) -> float:
 
 
 @contextmanager
-def explaining_out_of_memory(config: Config) -> Iterator[None]:
+def explaining_out_of_memory(micro_batch_size: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -29,8 +28,7 @@ def explaining_out_of_memory(config: Config) -> Iterator[None]:
             raise UserError("The loader ran out of shared memory. Enlarge /dev/shm, or lower data.workers.") from None
         if not _OUT_OF_MEMORY.search(str(error)):
             raise
-        limit = min(config.train.micro_batch_size, config.train.batch_size)
         raise UserError(
-            f"Out of memory. Lower train.micro_batch_size (now {limit}), or set train.activation_checkpointing=true. "
-            "Neither changes the run."
+            f"Out of memory. Lower train.micro_batch_size below {micro_batch_size}, or set "
+            "train.activation_checkpointing=true. Neither changes the run."
         ) from None

@@ -45,11 +45,13 @@ class Runtime:
 
 @contextmanager
 def start_runtime(stall_minutes: float = 15) -> Iterator[Runtime]:
-    accelerator = _accelerator(timedelta(minutes=stall_minutes + 10))  # so that the watchdog speaks first
+    accelerator = _accelerator(timedelta(minutes=min(stall_minutes + 10, 10**4)))  # so that the watchdog speaks first
     _require_what_was_launched(accelerator)
     size = accelerator.num_processes
     group = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT) if size > 1 else None
-    yield Runtime(accelerator, Ranks(accelerator.process_index, size, group))
+    ranks = Ranks(accelerator.process_index, size, group)
+    yield Runtime(accelerator, ranks)
+    ranks.gather(None)  # the first rank may upload for longer than the devices would wait
     if accelerator.use_distributed:  # in any other order, gloo's threads can abort a finished process as it exits
         accelerator.wait_for_everyone()
         accelerator.free_memory()

@@ -83,7 +83,9 @@ class Stopper:
 
     def acknowledge(self, *, is_finished: bool) -> None:
         """Once the last step is on disk: consume the STOP file, and tell a batch script whether to come back."""
-        self.stop_file.unlink(missing_ok=True)
+        if self.stop_file.exists():  # it may have appeared during the save
+            self.reason = Stop.STOP_FILE
+            self.stop_file.unlink()
         if self._mailbox and not is_finished and self.reason != Stop.STOP_FILE:
             (self._mailbox / "requeue").touch()
 

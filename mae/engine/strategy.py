@@ -32,6 +32,9 @@ class Strategy(ABC):
     def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
         self.task, self.config, self.runtime = task.to(runtime.device), config, runtime
         self.optimizer = build_optimizer(task, config.optim)
+        # BatchNorm's running statistics change in the forward pass, so they are kept as of the last good step.
+        norms = [module for module in task.modules() if isinstance(module, nn.BatchNorm1d)]
+        self._statistics = [(buffer, buffer.clone()) for module in norms for buffer in module.buffers()]
         self.loss_scale = LossScale(runtime.device) if config.train.precision == "fp16" else None
 
     @contextmanager
@@ -46,10 +49,9 @@ class Strategy(ABC):
 
     def start(self, batch: Batch, optimizer_state: Mapping[str, Tensor]) -> None:
         """Get ready for the first step of this process, so that it is like any later one."""
-        buffers = [buffer.clone() for buffer in self.task.buffers()]
         self._start(batch, optimizer_state)
-        for buffer, earlier in zip(self.task.buffers(), buffers, strict=True):
-            buffer.copy_(earlier)
+        for buffer, good in self._statistics:
+            buffer.copy_(good)
         if self.loss_scale and _LOSS_SCALE in optimizer_state:
             self.loss_scale.state.copy_(optimizer_state[_LOSS_SCALE])
 
@@ -62,6 +64,8 @@ class Strategy(ABC):
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group.get("lr_scale", 1)
         norm = self._step()
+        for buffer, good in self._statistics:
+            good.copy_(buffer.copy_(buffer.where(norm.isfinite(), good)))
         if self.loss_scale:
             self.loss_scale.update(norm.isfinite())
         return norm
@@ -152,7 +156,7 @@ class Replicated(Strategy):
             norm, divisor = norm / self.loss_scale.value, self.loss_scale.value
         if clip := self.config.optim.clip:
             divisor = (norm / clip).clamp(min=1) * (1 if divisor is None else divisor)
-        if self.optimizer.defaults.get("fused"):
+        if self.optimizer.defaults.get("fused") and norm.device.type != "mps":  # its kernel has ignored both
             # The kernel reads both on the device: it divides the gradients by the first, and the second cancels it.
             vars(self.optimizer).update(grad_scale=divisor, found_inf=(~norm.isfinite()).float())
             self.optimizer.step()

@@ -26,7 +26,7 @@ class Watchdog:
         self._done.set()
 
     def _watch(self, thread: int) -> None:
-        while not self._done.wait(self._deadline - time.monotonic()):
+        while not self._done.wait(min(60, self._deadline - time.monotonic())):
             if time.monotonic() >= self._deadline:
                 stack = "".join(traceback.format_stack(sys._current_frames()[thread]))
                 message = (

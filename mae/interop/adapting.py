@@ -1,12 +1,12 @@
 """Load weights into a model of another image size, other bands or another task, and say what that took."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from mae.config.schema import Config, DataConfig
-from mae.data.bands import canonical, true_colour
+from mae.data.bands import are_other_bands, canonical, true_colour
 from mae.interop.weights import Weights
 from mae.models.position import resampled
 
@@ -44,6 +44,10 @@ def adapt(model: nn.Module, config: Config, weights: Weights) -> list[str]:
             notes.append(f"The decoder learned with objective.norm_pix={old.objective.norm_pix}, so it must adjust.")
     elif config.task == "pretrain":
         notes.append(f"These weights have no {config.objective.name} decoder, so it starts at random.")
+    elif old.task != "pretrain":
+        notes.append(
+            "Their head is kept." if len(parts) > 1 else "Their head is for another task, so a new one starts."
+        )
     if (config.data.mean, config.data.std) != (old.data.mean, old.data.std):
         notes.append("Using other statistics than these weights were trained with.")
 
@@ -61,9 +65,8 @@ def _band_mix(
     """[old, new]: a band that the weights know keeps its own, and any other starts from their mean."""
     mix, known = torch.full((len(old_bands), len(new_bands)), 1 / len(old_bands)), []
     for column, band in enumerate(new_bands):
-        rows = [row for row, earlier in enumerate(old_bands) if _aliases(old, earlier) & _aliases(new, band)]
-        if rows:
-            mix[:, column] = torch.eye(len(old_bands))[rows[0]]
+        if (row := _counterpart(old, old_bands, new, band)) is not None:
+            mix[:, column] = torch.eye(len(old_bands))[row]
             known.append(new.band_name(band))
     if mix.shape[0] == mix.shape[1] and torch.equal(mix, torch.eye(len(mix))):
         return mix, ""
@@ -71,12 +74,22 @@ def _band_mix(
     return mix, f"from {len(old_bands)} bands to {len(new_bands)}; {kept} from the mean."
 
 
-def _aliases(config: DataConfig, band: int | str) -> set[object]:
-    """A band is known by its name, its colour, or its place in files of as many bands."""
+def _counterpart(old: DataConfig, old_bands: Sequence[int | str], new: DataConfig, band: int | str) -> int | None:
+    """A band is known by its name; else by its colour; else, if nothing says otherwise, by its place in the files."""
+    clues: list[Callable[[DataConfig, int | str], object]] = [_name, _colour]
+    if old.file_bands == new.file_bands and not are_other_bands(old.band_names, new.band_names):
+        clues.append(lambda _, number: number)
+    for clue in clues:
+        earlier = [clue(old, each) for each in old_bands]
+        if clue(new, band) is not None and clue(new, band) in earlier:
+            return earlier.index(clue(new, band))
+    return None
+
+
+def _name(config: DataConfig, band: int | str) -> str | None:
+    return canonical(config.band_name(band)) if config.band_names else None
+
+
+def _colour(config: DataConfig, band: int | str) -> int | None:
     colours = true_colour(config.file_bands or 0, config.band_names) or ()
-    names = {canonical(config.band_name(band))} if config.band_names else set()
-    return {
-        (config.file_bands, band),
-        *names,
-        *(f"colour {place}" for place, each in enumerate(colours) if each == band),
-    }
+    return colours.index(int(band)) if band in colours else None

@@ -62,7 +62,11 @@ def _card(config: Config, kind: str, notes: list[str]) -> str:
     scale = (
         "Divide 8-bit values by 255, then" if data.dtype == "uint8" else "Take values as stored, with no scaling, then"
     )
-    crop = "cut at the imagery's own resolution" if data.windows else f"the central {data.eval_crop:.1%}, resized"
+    crop = (
+        "cut at their own resolution, or resized if smaller"
+        if data.windows
+        else f"the central {data.eval_crop:.1%}, resized"
+    )
     lines = [
         f"---\nlibrary_name: {'timm' if kind == 'timm' else 'transformers'}\ntags: [image-feature-extraction]\n---\n",
         f"# A vision transformer trained with mae\n\nTask: {config.task}. Width {model.width}, depth {model.depth}, "

@@ -5,14 +5,25 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
 from mae.config.keys import settings_of
 from mae.config.schema import Config
+from mae.console import say
 from mae.errors import require
 from mae.interop.pickles import load_tensors
-from mae.interop.weights import Tensors, Weights, foreign_config, from_vit_layout, renamed, to_vit_layout
+from mae.interop.weights import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Tensors,
+    Weights,
+    foreign_config,
+    from_vit_layout,
+    renamed,
+    to_vit_layout,
+)
 
 # Their name, as on the hub, and ours.
 _NAMES = [
@@ -56,7 +67,7 @@ _SIZES = {
 
 
 def read_hugging_face(folder: Path, described: dict[str, Any], origin: str) -> Weights:
-    kind = described.get("model_type")
+    kind = str(described.get("model_type"))
     require(kind in ("vit_mae", "vit"), f"{origin} is a {kind} model. Only ViTMAE and ViT can be read.")
     require(described.get("hidden_act", "gelu") == "gelu", f"{origin} has an activation other than GELU.")
     settings = {ours: described[theirs] for theirs, ours in _SIZES.items() if described.get(theirs) not in (None, 0.0)}
@@ -64,12 +75,8 @@ def read_hugging_face(folder: Path, described: dict[str, Any], origin: str) -> W
         "objective.norm_pix": described.get("norm_pix_loss", False),
         "model.positions": "sincos" if kind == "vit_mae" else "learned",
     }
-    if (folder / "preprocessor_config.json").exists():
-        processor = json.loads((folder / "preprocessor_config.json").read_bytes())
-        settings |= {
-            f"data.{name}": processor[f"image_{name}"] for name in ("mean", "std") if f"image_{name}" in processor
-        }
-    config = foreign_config(folder, described.get("num_channels", 3), settings)
+    bands = described.get("num_channels", 3)
+    config = foreign_config(folder, bands, settings | _statistics(folder, bands, kind))
 
     tensors: Tensors = {}
     for path in sorted(folder.glob("model*.safetensors")):
@@ -112,19 +119,40 @@ def write_hugging_face(weights: Weights, folder: Path) -> list[str]:
     (folder / "config.json").write_text(json.dumps(described, indent=2))
     (folder / "preprocessor_config.json").write_text(json.dumps(_processor(config), indent=2))
     lost = {name.partition(".")[0] for name in weights.tensors.keys() - kept.keys()}
-    return [f"Left out, since ViTMAE has no such part: {', '.join(sorted(lost))}."] if lost else []
+    notes = [f"Left out, since ViTMAE has no such part: {', '.join(sorted(lost))}."] if lost else []
+    if data.windows or data.masked or not is_square:
+        notes.append("The processor only normalises. Choose the bands, crop or resize, and blank nodata yourself.")
+    return notes
+
+
+def _statistics(folder: Path, bands: int, kind: str) -> dict[str, Any]:
+    """What their processor does to 8-bit values, as a mean and a deviation from 0 to 1."""
+    path = folder / "preprocessor_config.json"
+    usual = (IMAGENET_MEAN, IMAGENET_STD) if kind == "vit_mae" and bands == 3 else ((0.5,) * bands,) * 2
+    if not path.exists():
+        say(f"{folder} has no {path.name}. Assuming data.mean={list(usual[0])} and data.std={list(usual[1])}.")
+    processor = json.loads(path.read_bytes()) if path.exists() else {}
+    moments = processor.get("image_mean", usual[0]), processor.get("image_std", usual[1])
+    scale = 255 * (processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1)
+    mean, std = (
+        np.broadcast_to(values, bands) / scale
+        for values in (moments if processor.get("do_normalize", True) else (0, 1))
+    )
+    return {"data.mean": mean.tolist(), "data.std": std.tolist()}
 
 
 def _processor(config: Config) -> dict[str, Any]:
     data, count = config.data, len(config.data.bands or ())
     (height, width), is_8_bit = data.image_size, data.dtype == "uint8"
+    crops = height == width and not (data.windows or data.masked)
     return {
+        "input_data_format": None if is_8_bit and count in (1, 3) else "channels_first",
         "image_processor_type": "ViTImageProcessor",
         "do_convert_rgb": is_8_bit and count == 3,
-        "do_resize": not data.windows,
-        "size": {"shortest_edge": round(max(height, width) / data.eval_crop)},
+        "do_resize": crops,
+        "size": {"shortest_edge": round(height / data.eval_crop)},
         "resample": 3,  # bicubic
-        "do_center_crop": True,
+        "do_center_crop": crops,
         "crop_size": {"height": height, "width": width},
         "do_rescale": is_8_bit,
         "do_normalize": True,

@@ -1,6 +1,7 @@
 """From WEIGHTS and overrides to a model that is ready to use."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -9,7 +10,7 @@ from mae.config.keys import settings_of, with_settings
 from mae.config.loader import from_settings, parse_overrides
 from mae.config.schema import Config
 from mae.data.survey import with_band_numbers
-from mae.errors import require
+from mae.errors import UserError, require
 from mae.interop.adapting import adapt
 from mae.interop.opening import open_weights
 from mae.models.backbone import Backbone
@@ -18,7 +19,6 @@ from mae.models.objectives import MaskedAutoencoder
 Model = TypeVar("Model", bound=Backbone)
 
 # The sizes that weights fix.
-ENCODER_KEYS = tuple(f"model.{name}" for name in ("patch_size", "width", "depth", "heads", "class_token", "norm_eps"))
 DECODER_KEYS = tuple(f"objective.decoder.{name}" for name in ("width", "depth", "heads"))
 # The machine that trained the weights is not the one that uses them.
 _FOR_USE = {
@@ -31,9 +31,15 @@ _FOR_USE = {
 }
 
 
+def encoder_keys(origin: str) -> tuple[str, ...]:
+    """A bare file does not say how many heads it has."""
+    names = ("patch_size", "width", "depth", "class_token", "norm_eps", *([] if Path(origin).is_file() else ["heads"]))
+    return tuple(f"model.{name}" for name in names)
+
+
 def load_model(name: str, overrides: Sequence[str], build: Callable[[Config], Model]) -> tuple[Model, Config]:
     given, weights = parse_overrides(overrides), open_weights(name)
-    fixed = given.keys() & {"task", "objective.name", *ENCODER_KEYS, *DECODER_KEYS}
+    fixed = given.keys() & {"task", "objective.name", *encoder_keys(weights.origin), *DECODER_KEYS}
     require(not fixed, f"The weights fix {', '.join(sorted(fixed))}.")
     config = from_settings(settings_of(weights.config) | _FOR_USE | given)
     config = with_settings(config, {"data": with_band_numbers(config.data)})
@@ -49,9 +55,12 @@ def load_model(name: str, overrides: Sequence[str], build: Callable[[Config], Mo
     require(not missing, f"{name} lacks these parts: {', '.join(sorted(missing))}.")
     # Bands chosen here say where a file keeps the weights' own bands, so they are not adapted.
     parts = {key: weights.tensors[key] for key in model.state_dict()}
-    adapt(
-        model,
-        with_settings(weights.config, {"data.image_size": config.data.image_size}),
-        weights._replace(tensors=parts),
-    )
+    try:
+        adapt(
+            model,
+            with_settings(weights.config, {"data.image_size": config.data.image_size}),
+            weights._replace(tensors=parts),
+        )
+    except RuntimeError as error:
+        raise UserError(f"These settings do not fit the weights: {str(error).splitlines()[-1].strip()}") from None
     return model.eval(), config

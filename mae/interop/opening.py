@@ -22,6 +22,10 @@ _HEADS = ("head.", "classifier.", "vit.pooler.", "pooler.")
 
 def open_weights(name: str) -> Weights:
     path = Path(name).expanduser().absolute()
+    if path.suffix in (".safetensors", ".bin") and any(
+        path.with_name(each).exists() for each in (STATE_FILE, "config.json")
+    ):
+        path = path.parent  # which knows its settings
     if (path / STATE_FILE).exists() or RunFolder(path).metrics.exists():
         checkpoint = _checkpoint(path)
         return Weights(saved_config(checkpoint), checkpoint.tensors("model"), str(checkpoint.path))

@@ -23,11 +23,14 @@ _TO_OURS = [
     (r"^decoder_", "decoder."),
     (r"^mask_token", "decoder.mask_token"),
 ]
-_PAPER_HEADS = {768: 12, 1024: 16, 1280: 16, 512: 16}  # by width; a file does not say
+_PAPER_HEADS = {768: 12, 1024: 16, 1280: 16}  # by width; a file does not say
 
 
 def read_timm(folder: Path, origin: str) -> Weights:
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    try:
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise UserError(f"timm cannot load {origin}: {str(error).splitlines()[0]}") from None
     require(type(model) is VisionTransformer, f"{origin} is a {type(model).__name__}. Only plain ViTs can be read.")
     activation = type(model.blocks[0].mlp.act).__name__
     require(activation == "GELU", f"{origin} has the activation {activation}, not GELU.")
@@ -61,7 +64,7 @@ def read_paper_file(path: Path) -> Weights:
         "objective.norm_pix": getattr(arguments, "norm_pix_loss", False),
     }
     if width not in _PAPER_HEADS:
-        say(f"{path} does not say how many heads it has. Assuming {settings['model.heads']}.")
+        say(f"{path} does not say how many heads it has. Assuming {settings['model.heads']}; else set model.heads.")
     if "mask_token" in shapes:
         decoder_width = shapes["mask_token"][-1]
         settings |= {"objective.decoder.width": decoder_width, "objective.decoder.heads": max(1, decoder_width // 32)}

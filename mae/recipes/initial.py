@@ -10,10 +10,10 @@ from mae.config.schema import Config
 from mae.console import say
 from mae.engine.checkpoint import checkpoint_paths
 from mae.engine.run_folder import RunFolder
-from mae.interop.loading import DECODER_KEYS, ENCODER_KEYS
+from mae.interop.loading import DECODER_KEYS, encoder_keys
 from mae.interop.opening import open_weights
 
-_DEFAULTS = ("data.image_size", "data.eval_crop", "data.turns", "model.positions")
+_DEFAULTS = ("data.image_size", "data.eval_crop", "data.turns", "model.positions", "model.heads")
 
 
 def config_from_weights(settings: Mapping[str, Any]) -> Config:
@@ -23,16 +23,21 @@ def config_from_weights(settings: Mapping[str, Any]) -> Config:
     trained = (
         load_config(str(folder.config)) if checkpoint_paths(folder.checkpoints) and folder.config.exists() else None
     )
-    if trained and trained.model.init in (name, str(Path(name).absolute())):
+    if trained and trained.model.init and _names(name, trained.model.init):
         origin, has_decoder = trained.model.init, True
     else:
         weights = open_weights(name)
         trained, origin, has_decoder = weights.config, weights.origin, weights.has_decoder
     theirs = settings_of(trained)
     keeps_decoder = has_decoder and settings.get("objective.name", "mae") == trained.objective.name
-    fixed = {key: theirs[key] for key in ENCODER_KEYS + DECODER_KEYS * keeps_decoder}
+    fixed = {key: theirs[key] for key in encoder_keys(origin) + DECODER_KEYS * keeps_decoder}
     if overruled := [
         f"{key}={value}" for key, value in fixed.items() if str(settings.get(key, value)).lower() != str(value).lower()
     ]:
         say(f"The weights set {', '.join(overruled)}.")
     return from_settings({key: theirs[key] for key in _DEFAULTS} | dict(settings) | fixed | {"model.init": origin})
+
+
+def _names(name: str, origin: str) -> bool:
+    """A run folder names whichever of its checkpoints was the newest at the first start."""
+    return name == origin or Path(name).expanduser().absolute() in (Path(origin), Path(origin).parent.parent)

@@ -14,7 +14,7 @@ from mae.config.schema import Config
 from mae.data.cache import digest
 from mae.data.census import take_census
 from mae.data.dataset import Dataset, open_dataset, windowed
-from mae.data.labels import UNLABELLED, read_labels
+from mae.data.labels import UNLABELLED, Labels, read_labels
 from mae.data.loader import TrainingLoader
 from mae.data.sources import find
 from mae.data.statistics import with_statistics
@@ -39,7 +39,17 @@ def inspect(source: str, config: Config, sheet: Path | None = None) -> dict[str,
     except UserError as error:
         refusal = str(error)
 
-    census, (classes, codes) = take_census(files, data), read_labels(files.store, data)
+    census, (classes, codes), label_problem = (
+        take_census(files, data),
+        Labels((), np.full(len(files), UNLABELLED)),
+        None,
+    )
+    try:
+        classes, codes = read_labels(files.store, data)
+    except UserError as error:  # pretraining needs none
+        label_problem = str(error)
+    if not refusal and len(census.unreadable) > data.max_unreadable * len(files) + 1:
+        refusal = f"More than data.max_unreadable={data.max_unreadable} of the samples are unreadable."
     if not refusal:
         sheet = sheet or Path(f"runs/inspect/{digest(files.store.fingerprint, data)[:12]}.png")
         _draw_sheet(samples, with_settings(config, {"data": data}), sheet)
@@ -60,6 +70,7 @@ def inspect(source: str, config: Config, sheet: Path | None = None) -> dict[str,
         "nodata": census.gaps / max(census.values, 1),
         "classes": dict(zip(classes, np.bincount(codes[codes != UNLABELLED]).tolist(), strict=True)),
         "unlabelled": int((codes == UNLABELLED).sum()),
+        "label_problem": label_problem,
         "sheet": None if refusal else str(sheet),
         "refusal": refusal,
     }
@@ -79,7 +90,7 @@ def summary(facts: dict[str, Any]) -> str:
         )
         lines += [f"Classes     {len(classes):,}, {balance}; {facts['unlabelled']:,} samples unlabelled"]
     else:
-        lines += ["Classes     none"]
+        lines += [f"Classes     none. {facts['label_problem'] or ''}"]
     lines += [f"Unreadable  {len(facts['unreadable']):,}"]
     lines += [f"  {entry['name']}: {entry['reason']}" for entry in facts["unreadable"]]
     if not facts["refusal"]:
@@ -93,8 +104,7 @@ def summary(facts: dict[str, Any]) -> str:
 
 
 def _draw_sheet(samples: Dataset, config: Config, path: Path) -> None:
-    if len(samples.counts) > 1:
-        samples = samples.at_most(1000)  # from a few shards, which may be remote
+    samples = samples.at_most(1000) if samples.is_far else samples
     batch = TrainingLoader(samples, config, BatchSplit(_SHEET_SAMPLES, _SHEET_SAMPLES), torch.device("cpu")).build(0)
     with replacing(path) as scratch:
         contact_sheet(batch.inputs["images"], batch.inputs.get("valid"), config.data).save(scratch, "PNG")

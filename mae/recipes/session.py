@@ -29,7 +29,10 @@ _ASSEMBLE = {"pretrain": pretrain.assemble, "probe": classify.assemble_probes, "
 
 
 def train(config: Config) -> None:
-    with start_runtime(config.run.stall_minutes) as runtime, explaining_out_of_memory(config):
+    with (
+        start_runtime(config.run.stall_minutes) as runtime,
+        explaining_out_of_memory(runtime.split(config.train).micro_size),
+    ):
         _run(config, runtime)  # a function of its own, so that the model is gone before the ranks part
 
 
@@ -90,10 +93,8 @@ def _announce(config: Config, data: Data, task: Task) -> None:
 
 
 def _strategy(task: Task, config: Config, runtime: Runtime) -> Strategy:
-    strategy, split = (
-        (Zero if runtime.uses_deepspeed else Replicated)(task, config, runtime),
-        runtime.split(config.train),
-    )
+    strategy = (Zero if runtime.uses_deepspeed else Replicated)(task, config, runtime)
+    split = runtime.split(config.train)
     say(
         f"{strategy.name}: {split.world_size} × {runtime.device.type}, micro-batch {split.micro_size}, "
         f"accumulation {split.accumulation}, {config.train.precision}{', compiled' if strategy.is_compiled else ''}."

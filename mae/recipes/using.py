@@ -9,6 +9,7 @@ import torch
 
 from mae.batch import BatchSplit
 from mae.config.schema import Config, DataConfig
+from mae.data.bands import are_other_bands
 from mae.data.dataset import Dataset, open_dataset, windowed
 from mae.data.loader import EvaluationLoader
 from mae.data.prepare import labelled
@@ -82,6 +83,10 @@ def _fitted(source: Source, trained: DataConfig, *, as_windows: bool = True) -> 
     require(
         (found.dtype == "uint8") == (trained.dtype == "uint8") or (are_photographs and found.dtype != "float32"),
         f"These weights were trained on {trained.dtype} values, and these are {found.dtype}, on another scale.",
+    )
+    require(
+        not are_other_bands(found.band_names, trained.band_names),
+        f"These weights were trained on the bands {trained.band_names}, and these files hold {found.band_names}.",
     )
     dtype = trained.dtype if are_photographs or found.dtype == trained.dtype else "float32"
     fitted = replace(trained, masked=trained.masked or found.masked, nodata=found.nodata, dtype=dtype)

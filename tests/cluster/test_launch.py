@@ -31,4 +31,4 @@ def test_running_out_of_memory_names_the_setting(shards, tmp_path):
     process = run.start("train.batch_size=512", "train.micro_batch_size=512")
     psutil.Process(process.pid).rlimit(psutil.RLIMIT_DATA, (5 << 30, 5 << 30))
     output = finish(process, status=2)
-    assert "Lower train.micro_batch_size (now 512)" in output and "Traceback" not in output
+    assert "Lower train.micro_batch_size below 512" in output and "Traceback" not in output

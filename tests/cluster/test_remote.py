@@ -143,6 +143,13 @@ def test_lasting_failure_names_the_shard_and_not_the_token(shards, fault, messag
     assert server.requests.total() == (6 if message == "Could not read" else 1)
 
 
+def test_new_token_needs_no_new_index(shards):
+    with serving(shards) as server:
+        for token in ("old", "new"):
+            prepared(f"{server.url}/shard-001.tar?token={token}")
+    assert server.fetches.total() == 1
+
+
 def test_failing_command_names_the_shard_and_not_the_token():
     with pytest.raises(RunError, match=r"a\.tar: the command ended with exit 1") as failure:
         prepared("pipe:false hunter2 a.tar")
@@ -164,6 +171,8 @@ def test_secrets_reach_no_file_and_no_output(shards, tmp_path):
     [
         ("https://a:b@host/x-{0..9}.tar?s=1&t=2", "https://***@host/x-{0..9}.tar?***"),
         ("https://host/x.tar?token=${TOKEN}", "https://host/x.tar?token=${TOKEN}"),
+        ("s3://key:a/b@bucket/x.tar?t=a::b::s3://c/y.tar", "s3://***@bucket/x.tar?***::s3://c/y.tar"),
+        ("pipe:curl -s me:pw@host/x.tar", "pipe:curl -s ***"),
         ("hf://datasets/a/b@main/*.tar", "hf://datasets/a/b@main/*.tar"),
         ("pipe:aws s3 cp s3://b/x.tar -", "pipe:aws s3 cp s3://b/x.tar -"),
         ("pipe:KEY=abc curl -u me:pw -ppassword https://h/x.tar?k=1", "pipe:*** curl -u *** *** https://h/x.tar?***"),

@@ -148,7 +148,7 @@ def test_windows_are_at_full_resolution_and_in_proportion_to_valid_area(tmp_path
 def test_training_windows_never_touch_held_out_ground(tmp_path):
     source = write_geotiff(tmp_path / "a.tif", coordinates(400, 170))
     held_out = prepared(source)[0].val
-    top = min(held_out.store.corner(held_out.starts[0] + row)[0] for row in range(len(held_out)))
+    top = min(held_out.store.corner(0, held_out.starts[0] + row)[0] for row in range(len(held_out)))
     assert max(batch.inputs["images"][:, 0].int().max() for batch in loader(source).batches(0, 90)) <= top
 
 
@@ -170,6 +170,42 @@ def test_flips_and_turns_give_every_orientation_and_move_the_mask_along(tmp_path
     inputs = loader(write_geotiff(tmp_path / "a.tif", values, nodata=0), *settings).build(0).inputs
     assert len(inputs["images"].int().unique(dim=0)) == orientations
     assert torch.equal(inputs["valid"], inputs["images"].int() > 0)
+
+
+def test_undeclared_fill_at_a_large_scenes_edge_is_found(tmp_path):
+    values = np.full((1, 900, 900), 1000, "int16")
+    values[..., :100] = -9999
+    assert prepared(write_geotiff(tmp_path / "a.tif", values))[1].data.mean == (1000,)
+
+
+@pytest.mark.parametrize("is_infrared", [True, False])
+def test_fourth_band_called_alpha_is_kept_if_it_holds_measurements(tmp_path, is_infrared):
+    values = np.random.default_rng(0).integers(256, size=(4, 16, 16), dtype="uint8")
+    values[3] = values[3] if is_infrared else 255 * np.tri(16)
+    (view,) = views(write_geotiff(tmp_path / "a.tif", values, photometric="rgb", alpha="yes")).values()
+    np.testing.assert_array_equal(view["images"], values if is_infrared else values[:3] * np.tri(16))
+    assert view["valid"].all() == is_infrared
+
+
+def test_file_with_other_bands_is_never_taken_for_the_sets(tmp_path):
+    for name, bands in {"a": NAMES, "b": NAMES, "c": (*NAMES[1:], "swir")}.items():
+        write_geotiff(tmp_path / f"{name}.tif", chip(0), names=bands)
+    assert "c.tif: its bands are green, red, nir, swir" in loader(tmp_path).build(0).unreadable[0]
+
+
+def test_nodata_in_a_sidecar_is_honoured_and_never_packed_away(tmp_path):
+    folder = write_geotiff(tmp_path / "in/a.tif", 1000 * np.tri(16, dtype="uint16")[None])
+    write_geotiff(folder / "b.tif", np.full((1, 16, 16), 1000, "uint16"))
+    note = '<PAMDataset><PAMRasterBand band="1"><NoDataValue>0</NoDataValue></PAMRasterBand></PAMDataset>'
+    (folder / "a.tif.aux.xml").write_text(note)
+    assert prepared(folder)[1].data.mean == (1000,)
+    assert "a shard cannot carry" in pack(str(folder), tmp_path / "out").left_out[0]
+
+
+def test_held_out_windows_come_from_many_scenes(tmp_path):
+    for number in range(10):
+        write_geotiff(tmp_path / f"{number}.tif", coordinates(160, 160))
+    assert prepared(tmp_path)[0].val.counts.tolist() == [5] * 10
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import zlib
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 import webdataset
 from PIL import Image
@@ -18,7 +19,7 @@ from mae.data.labels import read_labels
 from mae.data.pack import pack
 from mae.errors import UserError
 from mae.recipes.inspection import inspect, summary
-from tests.support import encoded, picture, prepared, tiny_config, views, write_folder
+from tests.support import encoded, loader, numbers_in, picture, prepared, tiny_config, views, write_folder, write_shards
 
 
 def labels_of(source, **settings):
@@ -81,7 +82,7 @@ def test_inspect_counts_and_names_each_unreadable_file(tmp_path):
         (folder / name).write_bytes(data)
     (folder / "gone.jpg").symlink_to("nowhere")
 
-    facts = inspect(str(folder), tiny_config(), tmp_path / "sheet.png")
+    facts = inspect(str(folder), tiny_config("data.max_unreadable=0.5"), tmp_path / "sheet.png")
     reasons = {entry["name"].rpartition("/")[2]: entry["reason"] for entry in facts["unreadable"]}
     expected = {"huge.png": "limit", "half.jpg": "truncated", "page.jpg": "not an image", "empty.png": "empty"}
     expected |= {"pickled.npy": "type object", "gone.jpg": "empty"}
@@ -90,6 +91,7 @@ def test_inspect_counts_and_names_each_unreadable_file(tmp_path):
     assert (facts["min"][2], facts["max"][2], facts["nodata"]) == (0, 4, 0)
     assert "from 2 (dogs) to 5 (cats)" in summary(json.loads(json.dumps(facts)))
     assert Image.open(tmp_path / "sheet.png").width > 600
+    assert "data.max_unreadable" in inspect(str(folder), tiny_config())["refusal"]
 
 
 @pytest.mark.parametrize(
@@ -151,3 +153,52 @@ def test_member_names_are_never_paths(tmp_path):
 def test_labelled_images_in_memory_become_labelled_shards(tmp_path):
     pack_labelled([(Image.fromarray(picture(n)), n % 2) for n in range(3)], ["pear", "apple"], tmp_path)
     assert labels_of(tmp_path) == {"pear/0": "pear", "apple/1": "apple", "pear/2": "pear"}
+
+
+def test_index_column_is_not_taken_for_numbered_files(tmp_path):
+    (write_folder(tmp_path, 3) / "labels.csv").write_text(",file,label\n0,2.png,two\n1,0.png,zero\n2,1.png,one\n")
+    assert labels_of(tmp_path) == {"0.png": "zero", "1.png": "one", "2.png": "two"}
+
+
+def test_rows_for_another_folder_label_nothing_here(tmp_path):
+    write_folder(tmp_path / "train", 2), write_folder(tmp_path / "test", 2)
+    (tmp_path / "labels.csv").write_text("file,label\ntrain/0.png,a\ntrain/1.png,b\ntest/1.png,c\n")
+    assert labels_of(tmp_path / "test") == {"0.png": None, "1.png": "c"}
+
+
+def test_each_folder_of_shards_has_its_own_class_names(tmp_path):
+    for part, names in enumerate([["cat", "dog"], ["dog", "fox"]]):
+        pack_labelled([(Image.fromarray(picture(n)), n) for n in range(2)], names, tmp_path / str(part))
+    assert all(key.startswith(label) for key, label in labels_of(tmp_path).items())
+
+
+def test_dotted_names_and_adjacent_repeats_in_a_plain_tar_lose_no_sample(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for number, name in enumerate(["a.v2.png", "a.v3.png", "B.PNG", "k.png", "k.png"]):
+            member = tarfile.TarInfo(name)
+            member.size = len(data := encoded(picture(number)))
+            tar.addfile(member, io.BytesIO(data))
+    assert set(numbers_in(loader(tmp_path).build(0))) == set(range(5))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_16_bit_colour_photographs_are_photographs_and_upright(orientation, tmp_path):
+    (exif := Image.Exif())[274] = orientation
+    (tmp_path / "twin.png").write_bytes(encoded(picture(0), exif=exif))
+    tifffile.imwrite(tmp_path / "a.tif", picture(0).astype("uint16") * 257, extratags=[(274, 3, 1, orientation)])
+    (tmp_path / "grey.pgm").write_bytes(encoded(np.full((9, 9), 9 * 257, "uint16"), "PPM"))
+    found = views(tmp_path, "data.dtype=uint8")
+    torch.testing.assert_close(found["a.tif"], found["twin.png"])
+    assert found["grey.pgm"]["images"].unique().tolist() == [9]
+
+
+def test_wildcards_pass_over_clutter_and_other_spellings_do_not_leak(tmp_path):
+    write_folder(tmp_path / "all", 3), write_folder(tmp_path / "all/@eaDir", 1), write_folder(tmp_path / "all/v", 2)
+    (tmp_path / "link").symlink_to(tmp_path / "all/v")
+    assert len(prepared(f"{tmp_path}/all/**/*.png", f"data.val={tmp_path}/link")[0].train) == 3
+
+
+def test_a_sorted_shard_is_held_out_from_all_over(tmp_path):
+    held_out = prepared(write_shards(tmp_path, [200]))[0].val
+    numbers = sorted(int(held_out.key(0, row)) for row in range(10))
+    assert max(np.diff([0, *numbers, 200])) < 50

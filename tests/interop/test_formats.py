@@ -181,6 +181,13 @@ def test_resampling_positions_at_their_own_size_changes_nothing():
     assert torch.equal(resampled(table, (3, 4), (3, 4)), table) and resampled(table, (3, 4), (4, 3)).shape == (12, 8)
 
 
+def test_three_named_bands_get_their_own_colours_weights(unbroken, tmp_path):
+    source = write_geotiff(tmp_path / "in/a.tif", np.ones((3, 16, 16), "uint16"), names=["B02", "B03", "B04"])
+    run = Run(tmp_path, source, f"model.init={unbroken.folder}", "optim.base_lr=1e-12").one_step()
+    ours, earlier = (each.tensors()["encoder.patch_embed.weight"].view(32, 16, 3) for each in (run, unbroken))
+    close(ours, earlier.flip(2))
+
+
 def test_continued_pretraining_adapts_to_size_and_bands_and_resumes_without_the_weights(unbroken, tmp_path, capsys):
     values = np.random.default_rng(0).integers(1, 9000, (4, 24, 32), "uint16")
     source = write_geotiff(tmp_path / "in/a.tif", values, names=["nir", "blue", "green", "red"])

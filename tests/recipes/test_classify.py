@@ -11,7 +11,19 @@ from mae.errors import UserError
 from mae.evaluation.accuracy import knn_top1, ridge_top1
 from mae.models.classifiers import Classifier
 from mae.recipes import using
-from tests.support import DDP, Finetune, Probe, Run, assert_identical, encoded, picture, write_folder, write_geotiff
+from tests.support import (
+    DDP,
+    POISONED,
+    Finetune,
+    Probe,
+    Run,
+    assert_identical,
+    encoded,
+    picture,
+    poisoned_folder,
+    write_folder,
+    write_geotiff,
+)
 
 
 def write_classes(folder, count, first=0):
@@ -138,3 +150,14 @@ def test_a_pretraining_preset_lends_a_probe_its_data_and_encoder():
         "lars",
     )
     assert config.train.epochs == 3 and config.run.dir.endswith("runs/cifar100-probe")
+
+
+def test_probe_of_a_run_that_goes_on_resumes_and_survives_non_finite_steps(tmp_path):
+    images = tmp_path / "in"
+    poisoned_folder(images)
+    (images / "labels.csv").write_text("".join(f"{number}.npy,{'ab'[number % 2]}\n" for number in range(16)))
+    source = Run(tmp_path / "source", images, *POISONED).one_step()
+    run = Probe(tmp_path / "probe", images, f"model.init={source.folder}").one_step()
+    source.one_step()
+    assert run.here().values("train/skipped_steps")[-1] > 0
+    assert all(tensor.isfinite().all() for tensor in run.tensors().values())

@@ -81,3 +81,22 @@ def test_commands(shards, unbroken, tmp_path):
     support.mae("reconstruct", tmp_path / "hf", shards, "data.image_size=32", "--out", tmp_path / "a.png", check=True)
     again = support.mae("embed", tmp_path / "hf", shards, "--out", tmp_path / "a.npz")
     assert again.returncode == 2 and "exists" in again.stderr and len(np.load(tmp_path / "a.npz")["keys"]) == 60
+
+
+def test_raw_tile_with_tagged_nodata_and_reordered_bands_gives_the_loaders_features(tmp_path):
+    values = np.random.default_rng(0).integers(1, 999, (3, 16, 16), "int16") * np.tri(16, dtype="int16")
+    source = write_geotiff(tmp_path / "in/a.tif", values, nodata=0, names=["B2", "B3", "B4"])
+    run = Run(tmp_path, source, "train.steps=1", "data.bands=[3,2,1]").here()
+    using.embed(str(run.folder), str(source), tmp_path / "a.npz")
+    model, expected = mae.load(run.folder), torch.from_numpy(np.load(tmp_path / "a.npz")["features"])
+    for tile in (torch.from_numpy(values), model.preprocess(source / "a.tif")):
+        torch.testing.assert_close(model(tile[None]), expected)
+    with pytest.raises(UserError, match="trained on the bands"):
+        using.evaluate(str(run.folder), str(write_geotiff(tmp_path / "other/a.tif", values, names=["B4", "B8", "B11"])))
+
+
+def test_loaded_autoencoder_takes_floats_and_refuses_another_size(unbroken):
+    model, images = mae.load(unbroken.folder, with_decoder=True), torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8)
+    torch.testing.assert_close(model(images / 255, torch.arange(2)).loss, model(images, torch.arange(2)).loss)
+    with pytest.raises(UserError, match=r"data\.image_size"):
+        model(images.repeat(1, 1, 2, 2))
