@@ -23,7 +23,8 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     """Tell the user once, however many ranks come this way."""
     if is_first_rank():
-        console.print(redact_urls(with_variable_names(message)).encode(errors="backslashreplace").decode())
+        public = redact_urls(with_variable_names(message))
+        console.print(public.encode(console.encoding, "backslashreplace").decode(console.encoding))
 
 
 @contextmanager

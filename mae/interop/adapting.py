@@ -13,13 +13,11 @@ from mae.models.position import resampled
 
 def adapt(model: nn.Module, config: Config, weights: Weights) -> list[str]:
     old, notes = weights.config, []
+    has_same_head = (config.data.classes, config.probe.rates) == (old.data.classes, old.probe.rates)
     parts = {"encoder"}
     if weights.has_decoder and config.task == "pretrain" and config.objective.name == old.objective.name:
         parts.add("decoder")
-    elif config.task == old.task != "pretrain" and (config.data.classes, config.probe.rates) == (
-        old.data.classes,
-        old.probe.rates,
-    ):
+    elif config.task == old.task != "pretrain" and has_same_head:
         parts |= {name.partition(".")[0] for name in weights.tensors}
     tensors = {name: tensor for name, tensor in weights.tensors.items() if name.partition(".")[0] in parts}
 
@@ -36,9 +34,8 @@ def adapt(model: nn.Module, config: Config, weights: Weights) -> list[str]:
     if "decoder" in parts:
         mix, note = _band_mix(old.data, _targets(old.data), config.data, _targets(config.data))
         for name in ("decoder.head.weight", "decoder.head.bias") if note else ():
-            tensors[name] = torch.einsum("pb...,bn->pn...", tensors[name].unflatten(0, (-1, len(mix))), mix).flatten(
-                0, 1
-            )
+            by_band = tensors[name].unflatten(0, (-1, len(mix)))  # [pixels, bands, ...]
+            tensors[name] = torch.einsum("pb...,bn->pn...", by_band, mix).flatten(0, 1)
         notes += [f"Adapted the decoder's output: {note}"] * bool(note)
         if config.objective.norm_pix != old.objective.norm_pix:
             notes.append(f"The decoder learned with objective.norm_pix={old.objective.norm_pix}, so it must adjust.")

@@ -86,9 +86,8 @@ class _CrossBlock(nn.Module):
 
     def forward(self, tokens: Tensor, context: Tensor) -> Tensor:
         query = self.q(self.norm1(tokens)).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        key, value = (
-            self.kv(self.context_norm(context)).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-        )
+        pairs = self.kv(self.context_norm(context)).unflatten(2, (2, self.heads, -1))
+        key, value = pairs.permute(2, 0, 3, 1, 4).unbind()  # each [batch, heads, known, width / heads]
         tokens = tokens + self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
         return tokens + self.mlp(self.norm2(tokens))
 

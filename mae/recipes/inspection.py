@@ -14,7 +14,7 @@ from mae.config.schema import Config
 from mae.data.cache import digest
 from mae.data.census import take_census
 from mae.data.dataset import Dataset, open_dataset, windowed
-from mae.data.labels import UNLABELLED, Labels, read_labels
+from mae.data.labels import UNLABELLED, read_labels
 from mae.data.loader import TrainingLoader
 from mae.data.sources import find
 from mae.data.statistics import with_statistics
@@ -39,15 +39,11 @@ def inspect(source: str, config: Config, sheet: Path | None = None) -> dict[str,
     except UserError as error:
         refusal = str(error)
 
-    census, (classes, codes), label_problem = (
-        take_census(files, data),
-        Labels((), np.full(len(files), UNLABELLED)),
-        None,
-    )
+    census, label_problem = take_census(files, data), None
     try:
         classes, codes = read_labels(files.store, data)
     except UserError as error:  # pretraining needs none
-        label_problem = str(error)
+        classes, codes, label_problem = (), np.full(len(files), UNLABELLED), str(error)
     if not refusal and len(census.unreadable) > data.max_unreadable * len(files) + 1:
         refusal = f"More than data.max_unreadable={data.max_unreadable} of the samples are unreadable."
     if not refusal:
@@ -82,12 +78,8 @@ def summary(facts: dict[str, Any]) -> str:
     lines += [f"Bands       {_commonest(facts['band_counts'])}", f"Types       {_commonest(facts['types'])}"]
     lines += [f"Nodata      {facts['nodata']:.1%} of values"]
     if classes := facts["classes"]:
-        fewest, most = (
-            f"{classes[name]:,} ({name})" for name in (min(classes, key=classes.get), max(classes, key=classes.get))
-        )
-        balance = (
-            f"of {max(classes.values()):,} each" if len(set(classes.values())) == 1 else f"from {fewest} to {most}"
-        )
+        (fewest, rarest), (most, commonest) = (pick(zip(classes.values(), classes, strict=True)) for pick in (min, max))
+        balance = f"of {most:,} each" if fewest == most else f"from {fewest:,} ({rarest}) to {most:,} ({commonest})"
         lines += [f"Classes     {len(classes):,}, {balance}; {facts['unlabelled']:,} samples unlabelled"]
     else:
         lines += [f"Classes     none. {facts['label_problem'] or ''}"]

@@ -16,10 +16,8 @@ _PICTURED_IMAGES = 6
 def assemble(config: Config, data: Data, runtime: Runtime) -> tuple[MaskedAutoencoder, Evaluate]:
     model = MaskedAutoencoder(config)
     loader = EvaluationLoader(data.val or data.train, config.data, runtime.split(config.train), runtime.device)
-    held_out, probe = (
-        HeldOut(loader, runtime.ranks),
-        OnlineProbe(config, data, runtime) if config.probe.online else None,
-    )
+    held_out = HeldOut(loader, runtime.ranks)
+    probe = OnlineProbe(config, data, runtime) if config.probe.online else None
     examples = runtime.ranks.from_first(lambda: loader.examples(_PICTURED_IMAGES)).to(runtime.device)
     caption = pictures.caption(model, "Held-out images" if data.val else "Training images")
 
