@@ -184,6 +184,8 @@ class TrainConfig:
 class ProbeConfig:
     rates: tuple[float, ...] = (0.3, 1.0, 3.0, 10.0, 30.0)
     """`mae probe` trains a linear and an attentive head at each of these multiples of the learning rate."""
+    whiten: bool = True
+    """Decorrelate the features for the linear heads, which then converge in a few epochs. The paper does not."""
     neighbours: int = 20
     """How many vote in k-NN."""
     knn_samples: int = 200_000

@@ -11,6 +11,8 @@ from mae.config.schema import Config
 from mae.models.backbone import Backbone
 from mae.task import Metrics, decay_groups
 
+_WHITENING_FLOOR = 1e-3  # of variance, below which a direction is not magnified further
+
 
 class Classified(NamedTuple):
     logits: Tensor  # [batch, classes], or for probes [heads, batch, classes]
@@ -44,13 +46,22 @@ class Classifier(Backbone):
 class Probes(Backbone):
     """Linear and attentive heads, one of each for every learning rate, on one pass of a frozen encoder."""
 
+    whitening: Tensor
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.encoder.requires_grad_(False).eval()
         self.rates = config.probe.rates
+        self.register_buffer("whitening", torch.eye(config.model.width))
         self.standardize = nn.BatchNorm1d(config.model.width, affine=False, eps=1e-6)
         self.linear = nn.ModuleList(_linear_head(config, std=0.01) for _ in self.rates)
         self.attentive = nn.ModuleList(_AttentiveHead(config) for _ in self.rates)
+
+    def whiten(self, features: Tensor) -> None:
+        """Decorrelate the linear heads' input, given a sample of it. They stay linear, and need far fewer steps."""
+        std = features.double().std(dim=0, correction=0) + 1e-6
+        values, vectors = torch.linalg.eigh(torch.cov((features / std).T, correction=0))
+        self.whitening.copy_((vectors * (values.clamp(min=0) + _WHITENING_FLOOR).rsqrt()) @ vectors.T / std[:, None])
 
     def train(self, mode: bool = True) -> "Probes":
         super().train(mode)
@@ -59,7 +70,8 @@ class Probes(Backbone):
 
     def forward(self, images: Tensor, labels: Tensor, valid: Tensor | None = None, **_: Tensor) -> Classified:
         tokens = self.tokens(images, valid)
-        features = self.standardize(self.encoder.pooled(tokens, self.pool))
+        with torch.autocast(tokens.device.type, enabled=False):  # it magnifies small differences, and so rounding
+            features = self.standardize(self.encoder.pooled(tokens.float(), self.pool) @ self.whitening)
         logits = {f"linear_x{rate:g}": head(features) for rate, head in zip(self.rates, self.linear, strict=True)}
         logits |= {f"attentive_x{rate:g}": head(tokens) for rate, head in zip(self.rates, self.attentive, strict=True)}
         stacked = torch.stack(list(logits.values())).float()

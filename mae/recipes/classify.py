@@ -10,14 +10,24 @@ from mae.errors import require
 from mae.evaluation.accuracy import best_heads, knn_top1
 from mae.evaluation.held_out import HeldOut, Pause
 from mae.models.classifiers import Classifier, Probes
+from mae.recipes.initial import Load
+
+_WHITENING_SAMPLES = 8192
 
 
-def assemble_probes(config: Config, data: Data, runtime: Runtime) -> tuple[Probes, Evaluate]:
+def assemble_probes(config: Config, data: Data, runtime: Runtime, load: Load) -> tuple[Probes, Evaluate]:
     require(
         runtime.split(config.train).micro_size > 1, "BatchNorm needs two images on each rank. Raise train.batch_size."
     )
     model, held_out = Probes(config), _pass_over(data.val or data.train, config, runtime)
     bank = _pass_over(data.train.at_most(config.probe.knn_samples), config, runtime)
+    load(model)
+    if config.probe.whiten and not model.standardize.num_batches_tracked:  # else its heads have learned already
+        sample = _pass_over(data.train.at_most(_WHITENING_SAMPLES), config, runtime)
+        features, _ = sample.features(model.to(runtime.device), lambda: None, config.pool)
+        features = features[features.isfinite().all(dim=1)]
+        if len(features) >= 4 * config.model.width:  # with fewer, it would magnify chance
+            model.whiten(features)
 
     def evaluate(step: int, pause: Pause) -> Report:
         metrics = best_heads(held_out.measure(model, pause))
@@ -29,8 +39,9 @@ def assemble_probes(config: Config, data: Data, runtime: Runtime) -> tuple[Probe
     return model, evaluate
 
 
-def assemble_classifier(config: Config, data: Data, runtime: Runtime) -> tuple[Classifier, Evaluate]:
+def assemble_classifier(config: Config, data: Data, runtime: Runtime, load: Load) -> tuple[Classifier, Evaluate]:
     model, held_out = Classifier(config), _pass_over(data.val or data.train, config, runtime)
+    load(model)
     return model, lambda _step, pause: Report(held_out.measure(model, pause), {})
 
 

@@ -1,6 +1,6 @@
-"""Settings that follow from `model.init`."""
+"""Where a run starts from: its checkpoint, or the weights of `model.init` and the settings that follow from them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,15 @@ from mae.config.keys import settings_of
 from mae.config.loader import from_settings, load_config
 from mae.config.schema import Config
 from mae.console import say
-from mae.engine.checkpoint import checkpoint_paths
+from mae.engine.checkpoint import Checkpoint, checkpoint_paths
 from mae.engine.run_folder import RunFolder
+from mae.interop.adapting import adapt
 from mae.interop.loading import DECODER_KEYS, encoder_keys
 from mae.interop.opening import open_weights
+from mae.interop.weights import Weights
+from mae.task import Task
+
+Load = Callable[[Task], None]  # gives a new task its weights
 
 _DEFAULTS = ("data.image_size", "data.eval_crop", "data.turns", "model.positions", "model.heads")
 
@@ -36,6 +41,15 @@ def config_from_weights(settings: Mapping[str, Any]) -> Config:
     ]:
         say(f"The weights set {', '.join(overruled)}.")
     return from_settings({key: theirs[key] for key in _DEFAULTS} | dict(settings) | fixed | {"model.init": origin})
+
+
+def load_initial(config: Config, checkpoint: Checkpoint | None, weights: Weights | None, task: Task) -> None:
+    if checkpoint:
+        task.load_state_dict(checkpoint.tensors("model"))
+    elif weights:
+        say("\n".join([f"Starting from {weights.origin}.", *adapt(task, config, weights)]))
+    elif config.task != "pretrain":
+        say("model.init is not set, so the encoder is random.")
 
 
 def _names(name: str, origin: str) -> bool:

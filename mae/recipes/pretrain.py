@@ -9,12 +9,14 @@ from mae.evaluation import pictures
 from mae.evaluation.held_out import HeldOut, Pause
 from mae.evaluation.online_probe import OnlineProbe
 from mae.models.objectives import MaskedAutoencoder
+from mae.recipes.initial import Load
 
 _PICTURED_IMAGES = 6
 
 
-def assemble(config: Config, data: Data, runtime: Runtime) -> tuple[MaskedAutoencoder, Evaluate]:
+def assemble(config: Config, data: Data, runtime: Runtime, load: Load) -> tuple[MaskedAutoencoder, Evaluate]:
     model = MaskedAutoencoder(config)
+    load(model)
     loader = EvaluationLoader(data.val or data.train, config.data, runtime.split(config.train), runtime.device)
     held_out = HeldOut(loader, runtime.ranks)
     probe = OnlineProbe(config, data, runtime) if config.probe.online else None

@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -20,9 +21,9 @@ from mae.engine.runtime import Runtime, start_runtime
 from mae.engine.strategy import Replicated, Strategy
 from mae.engine.trainer import Job, Trainer
 from mae.engine.zero import Zero
-from mae.interop.adapting import adapt
 from mae.interop.opening import open_weights
 from mae.recipes import classify, pretrain
+from mae.recipes.initial import load_initial
 from mae.task import Task
 
 _ASSEMBLE = {"pretrain": pretrain.assemble, "probe": classify.assemble_probes, "finetune": classify.assemble_classifier}
@@ -56,14 +57,10 @@ def _run(config: Config, runtime: Runtime) -> None:
             return
 
         torch.manual_seed(config.train.seed)
-        task, evaluate = _ASSEMBLE[config.task](config, data, runtime)
+        task, evaluate = _ASSEMBLE[config.task](
+            config, data, runtime, partial(load_initial, config, checkpoint, weights)
+        )
         _announce(config, data, task)
-        if checkpoint:
-            task.load_state_dict(checkpoint.tensors("model"))
-        elif weights:
-            say("\n".join([f"Starting from {weights.origin}.", *adapt(task, config, weights)]))
-        elif config.task != "pretrain":
-            say("model.init is not set, so the encoder is random.")
         del weights
         loader = TrainingLoader(data.train, config, runtime.split(config.train), runtime.device)
         job = Job(loader.batches, evaluate, data.fingerprint)

@@ -52,7 +52,7 @@ def settings(classes, unbroken):
 def test_probe_leaves_the_encoder_alone_and_agrees_with_scikit_learn(classes, settings, unbroken, tmp_path):
     plain = ["data.crop_scale=[1,1]", "data.flip=false", "data.eval_crop=1", "model.pool=mean"]
     run = Probe(
-        tmp_path, classes, *settings, *plain, "train.batch_size=100", "train.steps=60", "optim.base_lr=30"
+        tmp_path, classes, *settings, *plain, "train.batch_size=100", "train.steps=60", "optim.base_lr=10"
     ).here()
     before = {
         name: tensor for name, tensor in unbroken.tensors().items() if name.startswith("encoder") and "/" not in name
