@@ -1,4 +1,4 @@
-# A small MAE for CIFAR-100.
+# A small MAE for CIFAR-100. docs/evaluation.md has what its encoder scores.
 task: pretrain
 data:
   image_size: 56
