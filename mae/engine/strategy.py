@@ -33,8 +33,8 @@ class Strategy(ABC):
         self.task, self.config, self.runtime = task.to(runtime.device), config, runtime
         self.optimizer = build_optimizer(task, config.optim)
         # BatchNorm's running statistics change in the forward pass, so they are kept as of the last good step.
-        norms = [module for module in task.modules() if isinstance(module, nn.BatchNorm1d)]
-        self._statistics = [(buffer, buffer.clone()) for module in norms for buffer in module.buffers()]
+        self._norms = nn.ModuleList(module for module in task.modules() if isinstance(module, nn.BatchNorm1d))
+        self._good_statistics = [buffer.clone() for buffer in self._norms.buffers()]
         self.loss_scale = LossScale(runtime.device) if config.train.precision == "fp16" else None
 
     @contextmanager
@@ -50,7 +50,7 @@ class Strategy(ABC):
     def start(self, batch: Batch, optimizer_state: Mapping[str, Tensor]) -> None:
         """Get ready for the first step of this process, so that it is like any later one."""
         self._start(batch, optimizer_state)
-        for buffer, good in self._statistics:
+        for buffer, good in zip(self._norms.buffers(), self._good_statistics, strict=True):
             buffer.copy_(good)
         if self.loss_scale and _LOSS_SCALE in optimizer_state:
             self.loss_scale.state.copy_(optimizer_state[_LOSS_SCALE])
@@ -64,7 +64,7 @@ class Strategy(ABC):
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group.get("lr_scale", 1)
         norm = self._step()
-        for buffer, good in self._statistics:
+        for buffer, good in zip(self._norms.buffers(), self._good_statistics, strict=True):
             good.copy_(buffer.copy_(buffer.where(norm.isfinite(), good)))
         if self.loss_scale:
             self.loss_scale.update(norm.isfinite())
