@@ -1,8 +1,10 @@
 """Images a second and peak memory beside the peer: the step alone, input alone, and end to end."""
 
 import shutil
+import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -28,7 +30,7 @@ from mae.data.workers import cores_per_rank
 from mae.engine.memory import peak_memory_gb
 from mae.engine.optim import build_optimizer
 from mae.engine.precision import DTYPES
-from mae.engine.runtime import start_runtime
+from mae.engine.runtime import Runtime, start_runtime
 from mae.engine.strategy import Replicated
 from mae.models.objectives import MaskedAutoencoder
 from mae.recipes.session import train
@@ -45,8 +47,10 @@ def throughput(bench: Bench) -> None:
 
     rows = [_row("Input alone, for each core", *contest((_our_input, config), (_peer_input, config)))]
     rows += [_row("The same, packed at 500 pixels", *contest((_our_input, packed), (_peer_input, packed)))]
-    ours, *theirs = contest((_our_step, config, steps), *((_peer_step, config, steps, each) for each in peers.values()))
-    rows += [_row(f"Step alone, {peer}", ours, speed) for peer, speed in zip(peers, theirs, strict=True)]
+    for peer, compiled in peers.items():
+        rates = isolated(_steps_in_turn, config, steps, compiled)
+        memories = isolated(_step_memory, config, None), isolated(_step_memory, config, compiled)
+        rows.append(_row(f"Step alone, {peer}", *map(Speed, rates, memories)))
     runs = [(_peer_run, config, steps, compiled, count) for compiled in peers.values() for count in workers]
     ours, *theirs = contest((_our_run, config, steps), *runs)
     rows += [_row(f"End to end, {peer}", ours, max(theirs[2 * n : 2 * n + 2])) for n, peer in enumerate(peers)]
@@ -94,16 +98,28 @@ def _peer_input(config: Config) -> Speed:
     return _per_core(lambda: next(batches))
 
 
-def _our_step(config: Config, steps: int) -> Speed:
+def _step(config: Config, runtime: Runtime, compiled: bool | None) -> Callable[[], object]:
+    """On one batch that is already on the device: the peer's, `compiled` or not, or with None our own."""
+    if compiled is not None:
+        images = next(peer_batches(config, workers=0)).to(DEVICE)
+        return partial(peer_step(config, DEVICE, compiled=compiled), images)
     loader, config = _loader(config)
+    strategy, batch = Replicated(MaskedAutoencoder(config), config, runtime), loader.build(0).to(DEVICE)
+    return lambda: (strategy.accumulate(batch, is_last=True), strategy.update(1e-4))
+
+
+def _steps_in_turn(config: Config, steps: int, compiled: bool) -> list[float]:
+    """Both in one process, round by round: they differ by less than a shared machine drifts."""
     with start_runtime() as runtime:
-        strategy, batch = Replicated(MaskedAutoencoder(config), config, runtime), loader.build(0).to(DEVICE)
-        return speed_of(lambda: (strategy.accumulate(batch, is_last=True), strategy.update(1e-4)), steps, config)
+        contenders = [_step(config, runtime, None), _step(config, runtime, compiled)]
+        rounds = [[seconds_of(step, steps) for step in contenders] for _ in range(1 + 4 * ROUNDS)]
+    return [steps * config.train.batch_size / statistics.median(timings) for timings in zip(*rounds[1:], strict=True)]
 
 
-def _peer_step(config: Config, steps: int, compiled: bool) -> Speed:
-    step, images = peer_step(config, DEVICE, compiled=compiled), next(peer_batches(config, workers=0)).to(DEVICE)
-    return speed_of(lambda: step(images), steps, config)
+def _step_memory(config: Config, compiled: bool | None) -> float:
+    with start_runtime() as runtime:
+        seconds_of(_step(config, runtime, compiled), 3)
+    return peak_memory_gb(DEVICE)
 
 
 def _our_run(config: Config, steps: int) -> Speed:
