@@ -15,6 +15,7 @@ from benchmarks.harness import (
     Bench,
     Speed,
     contest,
+    isolated,
     logged,
     prepared,
     seconds_of,

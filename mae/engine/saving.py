@@ -2,6 +2,7 @@
 
 import queue
 import shutil
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -38,11 +39,17 @@ class CheckpointWriter:
         self.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir(parents=True)
-        parts = {}
-        for group, tensors in groups.items():
-            for number, (buffer, copies) in enumerate(self._copy(tensors)):
-                name = f"{group}-{number:02d}.safetensors"
-                parts[name] = self._thread.submit(self._write_part, name, buffer, copies)
+        parts, may_write = {}, threading.Event()
+        self._thread.submit(may_write.wait)  # writing would slow the copying, so it waits while there are buffers
+        try:
+            for group, tensors in groups.items():
+                for number, (buffer, copies) in enumerate(self._copy(tensors)):
+                    name = f"{group}-{number:02d}.safetensors"
+                    parts[name] = self._thread.submit(self._write_part, name, buffer, copies)
+                    if self._free.empty():
+                        may_write.set()
+        finally:
+            may_write.set()
         self._saving = self._thread.submit(self._commit, state, parts)
 
     def wait(self) -> None:

@@ -29,6 +29,8 @@ from mae.models.objectives import MaskedAutoencoder
 from mae.ranks import Ranks
 
 _MOST_PICTURED = 32
+_CHECKED_PHOTOGRAPHS = 16
+_CPU_BATCH = 8  # larger batches fall out of a CPU's caches
 
 
 def evaluate(weights: str, data: str, overrides: Sequence[str] = ()) -> dict[str, float]:
@@ -72,7 +74,9 @@ def _trained_task(config: Config) -> Backbone:
 def _fitted(source: Source, trained: DataConfig, *, as_windows: bool = True) -> tuple[Dataset, DataConfig]:
     """The data, if it is of the kind that the weights know."""
     dataset = open_dataset(source, trained, Ranks())
-    found = describe_files(dataset, DataConfig(nodata=trained.nodata))
+    found = describe_files(
+        dataset if trained.masked else dataset.at_most(_CHECKED_PHOTOGRAPHS), DataConfig(nodata=trained.nodata)
+    )
     are_photographs = not (found.windows or trained.windows)
     require(
         found.file_bands == trained.file_bands
@@ -94,7 +98,8 @@ def _fitted(source: Source, trained: DataConfig, *, as_windows: bool = True) -> 
 
 
 def _loader(dataset: Dataset, data: DataConfig, config: Config, device: torch.device) -> EvaluationLoader:
-    return EvaluationLoader(dataset, data, BatchSplit(len(dataset), config.train.micro_batch_size), device)
+    limit = min(config.train.micro_batch_size, _CPU_BATCH) if device.type == "cpu" else config.train.micro_batch_size
+    return EvaluationLoader(dataset, data, BatchSplit(len(dataset), limit), device)
 
 
 @contextmanager
