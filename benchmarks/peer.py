@@ -1,8 +1,15 @@
-"""The peer: Hugging Face's ViTMAE, fed by webdataset, Pillow and torchvision."""
+"""The peer: Hugging Face's ViTMAE, fed by webdataset, Pillow and torchvision.
+
+`python -m benchmarks.peer CONFIG [key=value ...]` trains it, and leaves a Hugging Face folder in `run.dir`.
+"""
 
 import io
+import json
+import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +19,76 @@ from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
+from mae.config.loader import load_config
 from mae.config.schema import Config
-from mae.engine.precision import DTYPES
+from mae.engine.precision import autocast
+from mae.models.position import position_table
+from mae.task import decay_groups
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_DECAY_SHARE = 0.6  # the rate falls in a line over this last share of the run
+
+
+class Peer:
+    def __init__(self, config: Config, device: torch.device, *, compiled: bool) -> None:
+        self.model, self.device, self.precision = peer_model(config).to(device).train(), device, config.train.precision
+        rate, groups = config.optim.base_lr * config.train.batch_size / 256, decay_groups(self.model, 0.05)
+        self.optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)
+        self._forward = torch.compile(self.model) if compiled else self.model
+
+    def step(self, images: Tensor) -> Tensor:
+        with autocast(self.device, self.precision):
+            loss = self._forward(images.to(self.device, non_blocking=True)).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+
+def peer_batches(config: Config, workers: int, *, shuffle: int = 1, pin_memory: bool = False) -> Iterator[Tensor]:
+    transform = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(
+                config.data.image_size, config.data.crop_scale, interpolation=transforms.InterpolationMode.BICUBIC
+            ),
+            transforms.RandomHorizontalFlip(),
+            transforms.ToTensor(),
+            transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
+        ]
+    )
+    shards = sorted(glob(str(config.data.train)))  # noqa: PTH207
+    stream = webdataset.WebDataset(shards, shardshuffle=len(shards), seed=config.train.seed)
+    samples = stream.shuffle(shuffle, seed=config.train.seed).map(partial(_decoded, transform)).repeat()
+    return iter(
+        torch.utils.data.DataLoader(samples, config.train.batch_size, num_workers=workers, pin_memory=pin_memory)
+    )
+
+
+def pretrain(config: Config) -> None:
+    torch.manual_seed(config.train.seed)
+    device, steps = torch.device("cuda" if torch.cuda.is_available() else "cpu"), config.train.steps or 0
+    peer, folder = Peer(config, device, compiled=config.train.compile), Path(str(config.run.dir))
+    batches = peer_batches(config, config.data.workers or 0, shuffle=5000, pin_memory=device.type == "cuda")
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        peer.optimizer, lambda step: min((step + 1) / config.optim.warmup, steps, (steps - step) / _DECAY_SHARE) / steps
+    )
+    folder.mkdir(parents=True)
+    with (folder / "metrics.jsonl").open("w", buffering=1) as metrics:
+        for first in range(0, steps, config.run.log_every):
+            start, losses = time.perf_counter(), []
+            for _ in range(min(config.run.log_every, steps - first)):
+                losses.append(peer.step(next(batches)))
+                schedule.step()
+            row = {"step": first + len(losses), "train/loss": torch.stack(losses).mean().item()}
+            row["perf/images_per_s"] = len(losses) * config.train.batch_size / (time.perf_counter() - start)
+            print(json.dumps(row), file=metrics)
+    peer.model.save_pretrained(folder)
+    statistics = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
+    (folder / "preprocessor_config.json").write_text(json.dumps(statistics))
 
 
 def peer_model(config: Config) -> Any:
     from transformers import ViTMAEConfig, ViTMAEForPreTraining
-    from transformers.models.vit_mae.modeling_vit_mae import build_2d_sinusoidal_position_embedding
 
     encoder, decoder = config.model, config.objective.decoder
     model = ViTMAEForPreTraining(
@@ -42,46 +110,14 @@ def peer_model(config: Config) -> Any:
     )
     # Built from a config, it has position tables of zeros and cannot learn.
     for table in (model.vit.embeddings.position_embeddings, model.decoder.decoder_pos_embed):
-        width = table.shape[-1]
-        positions = build_2d_sinusoidal_position_embedding(*config.grid, width, cls_token=True)
-        table.data.copy_(positions.roll(width // 2, dims=1))
+        table.data[0, 1:] = position_table(config, table.shape[-1])
     return model
-
-
-def peer_step(config: Config, device: torch.device, *, compiled: bool) -> Callable[[Tensor], None]:
-    model = peer_model(config).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, betas=(0.9, 0.95), weight_decay=0.05, fused=True)
-    forward = torch.compile(model) if compiled else model
-    precision = config.train.precision
-
-    def step(images: Tensor) -> None:
-        with torch.autocast(device.type, DTYPES[precision], enabled=precision != "fp32"):
-            loss = forward(images.to(device, non_blocking=True)).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def peer_batches(config: Config, workers: int, *, pin_memory: bool = False) -> Iterator[Tensor]:
-    transform = transforms.Compose(
-        [
-            transforms.RandomResizedCrop(
-                config.data.image_size, config.data.crop_scale, interpolation=transforms.InterpolationMode.BICUBIC
-            ),
-            transforms.RandomHorizontalFlip(),
-            transforms.ToTensor(),
-            transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
-        ]
-    )
-    shards = [str(path) for path in sorted(Path(str(config.data.train)).glob("*.tar"))]
-    samples = webdataset.WebDataset(shards, resampled=True, shardshuffle=False).map(partial(_decoded, transform))
-    return iter(
-        torch.utils.data.DataLoader(samples, config.train.batch_size, num_workers=workers, pin_memory=pin_memory)
-    )
 
 
 def _decoded(transform: Callable[[Image.Image], Tensor], sample: dict[str, Any]) -> Tensor:
     data = sample.get("jpg") or sample.get("jpeg") or sample["png"]
     return transform(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+if __name__ == "__main__":
+    pretrain(load_config(sys.argv[1], sys.argv[2:]))

@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import rasterio
 import torch
 import webdataset
 from PIL import Image
@@ -130,6 +129,8 @@ def views(source, *overrides):
 
 def write_geotiff(path, values, *, nodata=None, names=None, mask=None, **options):
     """`values` is [bands, height, width]."""
+    import rasterio  # the GPU tests run without it
+
     path.parent.mkdir(parents=True, exist_ok=True)
     count, height, width = values.shape
     place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 0, 0, -10, 0)}

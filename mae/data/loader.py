@@ -5,18 +5,16 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import get_worker_info
 
 from mae.batch import Batch, BatchSplit
 from mae.config.schema import Config, DataConfig
 from mae.data.augmentation import Augmentation
 from mae.data.dataset import Dataset
+from mae.data.delivery import Canvas, blank_canvas, deliver
 from mae.data.hashing import Integers, Purpose, hashed, uniform
 from mae.data.order import Order
 from mae.data.raster import Undecodable, centres
 from mae.data.transforms import DRAWS, View, evaluation_view, training_view
-from mae.data.workers import cores_per_rank, in_workers
 from mae.errors import UserError
 
 _Sample = tuple[View, int | None]  # with its class, if the set has labels
@@ -33,11 +31,11 @@ class TrainingLoader:
         self.order = Order(dataset.counts, split.batch_size, self.seed, config.data.lanes or 1, config.data.window or 0)
 
     def batches(self, first_step: int, steps: int) -> Generator[Batch, None, None]:
-        """This rank's micro-batches from `first_step` on. Starting late costs nothing."""
+        """This rank's micro-batches from `first_step` on, on the device. Starting late costs nothing."""
         numbers = range(first_step * self.split.accumulation, steps * self.split.accumulation)
-        return _ahead(self.build, numbers, self.config, self.device)
+        return deliver(self.build, numbers, self.split.micro_size, self.config, self.device)
 
-    def build(self, number: int) -> Batch:
+    def build(self, number: int, canvas: Canvas | None = None) -> Batch:
         step, micro_step = divmod(number, self.split.accumulation)
         slots, is_real = self.split.micro_slots(micro_step)
         first = step * self.split.batch_size
@@ -47,7 +45,7 @@ class TrainingLoader:
 
         shards, rows = self.order.samples(positions)
         draws = uniform(self.seed, Purpose.CROP, positions[:, None], np.arange(DRAWS)).tolist()
-        images, unreadable = _Images(len(slots), self.config), []
+        images, unreadable = _Images(canvas or blank_canvas(len(slots), self.config)), []
         for slot, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
             try:
                 images[slot] = self._view(shard, row, draws[slot])
@@ -83,19 +81,19 @@ class EvaluationLoader:
         self.split = BatchSplit(len(dataset), split.micro_limit, split.rank, split.world_size)
 
     def batches(self) -> Generator[Batch, None, None]:
-        """This rank's share. All ranks get equally many batches."""
-        return _ahead(self._share, range(self.split.accumulation), self.config, self.device)
+        """This rank's share, on the device. All ranks get equally many batches."""
+        return deliver(self._share, range(self.split.accumulation), self.split.micro_size, self.config, self.device)
 
     def examples(self, count: int) -> Batch:
         """A few samples from all over the set, the same on every rank."""
         numbers = centres(len(self.dataset), min(count, len(self.dataset)))
-        return self._build(numbers, np.ones(len(numbers), bool))
+        return self._build(numbers, np.ones(len(numbers), bool), blank_canvas(len(numbers), self.config))
 
-    def _share(self, number: int) -> Batch:
-        return self._build(*self.split.micro_slots(number))
+    def _share(self, number: int, canvas: Canvas) -> Batch:
+        return self._build(*self.split.micro_slots(number), canvas)
 
-    def _build(self, numbers: Integers, is_real: np.ndarray) -> Batch:
-        images, unreadable = _Images(len(numbers), self.config), []
+    def _build(self, numbers: Integers, is_real: np.ndarray, canvas: Canvas) -> Batch:
+        images, unreadable = _Images(canvas), []
         shards, rows = self.dataset.locate(numbers)
         for slot, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
             try:
@@ -110,23 +108,11 @@ def _read(dataset: Dataset, shard: int, row: int, config: DataConfig, view: Call
     return dataset.read(shard, row, config, partial(view, config=config)), dataset.label(shard, row)
 
 
-def _ahead(
-    build: Callable[[int], Batch], numbers: range, config: DataConfig, device: torch.device
-) -> Generator[Batch, None, None]:
-    workers = config.workers
-    if workers is None and device.type == "cpu":
-        workers = cores_per_rank() // 8  # the model needs the rest
-    return in_workers(build, numbers, workers, pin_memory=device.type == "cuda")
-
-
 class _Images:
-    """A batch's pixels, and its mask of nodata if the set has one, filled a view at a time."""
+    """A canvas, and labels if the set has them, filled a sample at a time."""
 
-    def __init__(self, count: int, config: DataConfig) -> None:
-        shape = (count, *config.image_size, len(config.carried_bands))
-        self.tensors = {"images": _empty(shape, getattr(torch, str(config.dtype)))}
-        if config.masked:
-            self.tensors["valid"] = _empty(shape, torch.bool)
+    def __init__(self, canvas: Canvas) -> None:
+        self.tensors = dict(canvas)
 
     def __setitem__(self, slot: int, sample: _Sample) -> None:
         view, label = sample
@@ -135,14 +121,6 @@ class _Images:
         self.tensors["images"][slot] = view.pixels
         if "valid" in self.tensors:
             self.tensors["valid"][slot] = True if view.valid is None else view.valid
-
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """[count, bands, height, width], with bands adjacent in memory, as decoders give them and patches want them."""
-    images = torch.empty(shape, dtype=dtype)
-    if get_worker_info():
-        images.share_memory_()  # filled in place, so sending it copies nothing
-    return images.permute(0, 3, 1, 2)
 
 
 def _batch(images: _Images, seeds: Integers, is_real: np.ndarray, unreadable: list[str]) -> Batch:

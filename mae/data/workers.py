@@ -16,6 +16,8 @@ from mae.errors import RunError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+PREFETCH = 2  # items that each worker is given ahead of the one last returned
+
 
 def cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -23,18 +25,19 @@ def cores_per_rank() -> int:
 
 
 def in_workers(
-    work: Callable[[Item], Result], items: Sequence[Item], workers: int | None = None, *, pin_memory: bool = False
+    work: Callable[[Item], Result], items: Sequence[Item], workers: int | None = None
 ) -> Generator[Result, None, None]:
     """`map(work, items)`, run ahead in `workers` processes: by default one a core; with 0, in this one."""
     workers = min(cores_per_rank(), 16) if workers is None else workers
+    workers = min(workers, len(items)) if len(items) > 1 else 0
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader: Any = DataLoader(
             items,  # type: ignore[arg-type]
             batch_size=None,
             collate_fn=partial(_outcome, work),
-            num_workers=min(workers, len(items)) if len(items) > 1 else 0,
-            pin_memory=pin_memory,
+            num_workers=workers,
+            prefetch_factor=PREFETCH if workers else None,
             worker_init_fn=_ignore_stop_signals,
         )
         earlier = set(multiprocessing.active_children())

@@ -39,7 +39,7 @@ Evaluate = Callable[[int, Callable[[], None]], Report]  # at a step; between bat
 class Job(NamedTuple):
     """What a recipe gives the trainer, beside the task in its strategy."""
 
-    batches: Callable[[int, int], Generator[Batch, None, None]]  # this rank's micro-batches between two steps
+    batches: Callable[[int, int], Generator[Batch, None, None]]  # this rank's between two steps, on the device
     evaluate: Evaluate
     data_fingerprint: str
 
@@ -87,7 +87,7 @@ class Trainer:
         batches = cleanup.enter_context(closing(self.job.batches(self.step, self.steps)))
         first = list(itertools.islice(batches, 1))
         for batch in first:
-            self.strategy.start(batch.to(self.device), self.checkpoint.tensors("optimizer") if self.checkpoint else {})
+            self.strategy.start(batch, self.checkpoint.tensors("optimizer") if self.checkpoint else {})
         if self.checkpoint:
             say(f"Resuming from step {self.step:,} of {self.steps:,}.")
 
@@ -105,7 +105,7 @@ class Trainer:
         sums: Metrics = {}
         unreadable: list[str] = []
         for micro_step in range(1, self.accumulation + 1):
-            batch = self.speedometer.wait_for(batches).to(self.device)
+            batch = self.speedometer.wait_for(batches)
             metrics = self.strategy.accumulate(batch, is_last=micro_step == self.accumulation)
             sums = {name: sums[name] + value for name, value in metrics.items()} if sums else metrics
             unreadable += batch.unreadable

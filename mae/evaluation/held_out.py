@@ -57,7 +57,7 @@ class HeldOut:
             for batch in batches:
                 pause()
                 unreadable.update(batch.unreadable)
-                yield batch.to(self.loader.device)
+                yield batch
         for line in sorted(set().union(*self.ranks.gather(unreadable)) - self._reported):
             say(f"Left out unreadable sample {line}")
             self._reported.add(line)

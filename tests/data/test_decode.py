@@ -12,7 +12,7 @@ from mae.config.schema import DataConfig
 from mae.data.decode import File, opened
 from mae.data.raster import ArrayRaster, Box
 from mae.data.transforms import DRAWS, random_box, training_view
-from tests.support import loader
+from tests.support import encoded, loader
 
 PHOTOS = DataConfig(file_bands=3, dtype="uint8", bands=(1, 2, 3))
 
@@ -79,3 +79,20 @@ def test_resizing_deep_images_does_not_wrap_around():
     config = replace(PHOTOS, file_bands=1, bands=(1,), dtype="uint16", image_size=(32, 32), crop_scale=(1, 1))
     view = training_view(ArrayRaster(pixels, is_photograph=True), None, config, [0.5] * DRAWS).pixels
     assert view.min() == 0 and view.max() == 65535
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"progressive": True}, {"restart_marker_rows": 1}],
+    ids=str,
+)
+def test_any_part_of_a_jpeg_is_pillows(options):
+    random = np.random.default_rng(0)
+    for _ in range(100):
+        height, width = random.integers(1, 70, 2).tolist()
+        pixels = random.integers(0, 256, (height, width, *[3][: random.integers(2)]), np.uint8)
+        data = encoded(pixels, "JPEG", **options)
+        top, left = int(random.integers(height)), int(random.integers(width))
+        box = Box(top, left, int(random.integers(height - top)) + 1, int(random.integers(width - left)) + 1)
+        with opened([File("", data)]) as raster:
+            assert np.array_equal(raster.read(box).pixels, np.atleast_3d(Image.open(io.BytesIO(data)))[box.slices])

@@ -5,7 +5,7 @@ from mae.engine.runtime import start_runtime
 from mae.engine.strategy import Replicated
 from mae.models.masking import mask_noise
 from mae.models.objectives import MaskedAutoencoder
-from tests.support import DDP, Run, assert_identical, assert_same_curve, loader, prepared
+from tests.support import DDP, Run, assert_identical, assert_same_curve, free_port, loader, prepared
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -38,6 +38,24 @@ def test_a_step_never_waits_for_the_device(shards, precision):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert norm.is_cuda
+
+
+def test_batches_arrive_whole_while_the_device_is_busy(shards):
+    source = loader(shards, "data.workers=2")
+    source.device = torch.device("cuda")
+    copies = []
+    for batch in source.batches(0, 40):
+        torch.cuda._sleep(20_000_000)  # the workers and the copies run far ahead
+        copies.append(batch.inputs["images"].clone())
+    assert all(torch.equal(copy.cpu(), source.build(number).inputs["images"]) for number, copy in enumerate(copies))
+
+
+def test_ddp_over_nccl_with_one_rank_gives_the_plain_curve(shards, unbroken, tmp_path):
+    group = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "INFO"}
+    group |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    run = Run(tmp_path, shards, "train.compile=true", "train.micro_batch_size=4").launch(env=group)
+    assert "Init COMPLETE" in run.output
+    assert_same_curve(run, unbroken, 1e-3)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
