@@ -1,6 +1,5 @@
 """What matters at scale: the pause for a save, and the start on a huge data set."""
 
-import json
 import shutil
 import statistics
 import threading
@@ -18,6 +17,7 @@ from mae.config.keys import with_settings
 from mae.config.schema import Config
 from mae.data.cache import ShardCache
 from mae.data.demo import demo_folder
+from mae.data.index import save_summaries
 from mae.data.loader import TrainingLoader
 from mae.data.shards import Shards, manifest_path
 from mae.data.sources import find
@@ -83,7 +83,7 @@ def billion(bench: Bench) -> None:
         source = f"http://127.0.0.1:{server.server_port}/{{000000..{_SHARDS - 1:06d}}}.tar"
         locations = find(source).shards
         summary = Shards(locations[:1], ShardCache(f"{bench.scratch}/indexing", 1), Ranks()).summaries[0]
-        manifest_path(locations).write_text(json.dumps([summary] * _SHARDS))
+        save_summaries(manifest_path(locations), [summary] * _SHARDS)
         config = bench.config("vit-b", f"data.train={source}", f"data.cache_dir={bench.scratch}/node", "data.workers=0")
         row = isolated(_first_batch, config)
         server.shutdown()

@@ -10,7 +10,19 @@ from timm.loss import SoftTargetCrossEntropy
 from timm.optim import create_optimizer_v2
 from torchvision.datasets import ImageFolder
 
-from benchmarks.harness import DEVICE, ON_GPU, Bench, Speed, contest, isolated, prepared, seconds_of, speed_of, table
+from benchmarks.harness import (
+    DEVICE,
+    ON_GPU,
+    Bench,
+    Speed,
+    contest,
+    copies_of_photos,
+    isolated,
+    prepared,
+    seconds_of,
+    speed_of,
+    table,
+)
 from mae.batch import Batch
 from mae.config.keys import with_settings
 from mae.config.schema import Config
@@ -33,7 +45,7 @@ def downstream(bench: Bench) -> None:
     _, config = prepared(bench.config("finetune", f"data.train={bench.jpegs()}", f"train.batch_size={_BATCH}", *_SIZES))
     config = with_settings(config, {"data.classes": tuple(map(str, range(_CLASSES)))})
     weights, copies = _exported(config, bench.scratch / "vit"), 40 if ON_GPU else 2
-    images = _copies(bench, copies)
+    images = copies_of_photos(bench, copies)
     pairs = {
         "Embedding a folder, from loading to saving": contest(
             (_our_embed, weights, images), (_timm_embed, weights, images)
@@ -47,22 +59,14 @@ def downstream(bench: Bench) -> None:
     cheap = {"model.width": 1024, "model.heads": 8, "model.depth": 1, "data.image_size": (16, 16)}
     weights = _exported(with_settings(config, cheap), bench.scratch / "wide")
     peaks = [
-        (f"{125 * count:,}", isolated(_our_embed, weights, _copies(bench, count)).memory_gb) for count in (16, 160)
+        (f"{125 * count:,}", isolated(_our_embed, weights, copies_of_photos(bench, count)).memory_gb)
+        for count in (16, 160)
     ]
     table("Peak memory of mae embed", ["Images", "GB"], peaks)
 
 
 def _exported(config: Config, folder: Path) -> Path:
     export(Weights(config, Backbone(config).state_dict(), ""), "timm", folder)
-    return folder
-
-
-def _copies(bench: Bench, count: int) -> Path:
-    folder = bench.scratch / f"copies-{count}"
-    for copy in range(count):
-        (folder / str(copy)).mkdir(parents=True, exist_ok=True)
-        for path in sorted(bench.jpegs().iterdir())[:125]:
-            (folder / str(copy) / path.name).symlink_to(path.absolute())
     return folder
 
 

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from PIL import Image
 
+from mae.batch import BatchSplit
 from mae.config.keys import with_settings
 from mae.config.loader import load_config
 from mae.config.schema import Config
+from mae.data.loader import TrainingLoader
 from mae.data.pack import pack
 from mae.data.prepare import Data, find_sources, prepare_data
 from mae.engine.memory import peak_memory_gb
@@ -42,6 +44,8 @@ class Speed(NamedTuple):
 class Bench:
     scratch: Path
     photos: Path
+    labelled: Path  # shards named train-* and test-*
+    seeds: int
     overrides: Sequence[str]
 
     def config(self, preset: str, *overrides: str) -> Config:
@@ -49,7 +53,7 @@ class Bench:
         common += [f"run.dir={self.scratch}/run-{time.monotonic_ns()}", "wandb.mode=offline", "run.eval_every=0"]
         return load_config(preset, [*common, *overrides, *self.overrides])
 
-    def photo_shards(self, max_side: int | None = None, quality: int | None = None) -> Path:
+    def photo_shards(self, max_side: int | None = None, quality: int | None = None) -> str:
         """The photographs, packed, and repeated so that each of the peer's workers has a shard."""
         folder = self.scratch / f"shards-{max_side}-{quality}"
         if not folder.exists():
@@ -57,7 +61,7 @@ class Bench:
             for shard in list(folder.glob("*.tar")):
                 for copy in range(15):
                     shard.with_stem(f"{shard.stem}-{copy}").symlink_to(shard)
-        return folder
+        return f"{folder}/*.tar"
 
     def jpegs(self) -> Path:
         """The user's photographs, else scikit-image's at the size and quality of ImageNet's."""
@@ -75,9 +79,24 @@ class Bench:
         return folder
 
 
+def copies_of_photos(bench: Bench, count: int) -> Path:
+    """125 × `count` links, in five classes."""
+    folder = bench.scratch / f"copies-{count}"
+    for number, path in enumerate(sorted(bench.jpegs().iterdir())[:125] * count if not folder.exists() else ()):
+        (folder / str(number % 5)).mkdir(parents=True, exist_ok=True)
+        (folder / str(number % 5) / f"{number}{path.suffix}").symlink_to(path.absolute())
+    return folder
+
+
 def prepared(config: Config) -> tuple[Data, Config]:
     data = prepare_data(find_sources(config.data), config.data, Ranks())
     return data, with_settings(config, {"data": data.config})
+
+
+def training_loader(config: Config) -> tuple[TrainingLoader, Config]:
+    data, config = prepared(config)
+    split = BatchSplit(config.train.batch_size, config.train.micro_batch_size)
+    return TrainingLoader(data.train, config, split, DEVICE), config
 
 
 def isolated(measure: Callable[..., Result], *arguments: Any) -> Result:
@@ -111,8 +130,8 @@ def speed_of(step: Callable[[], object], steps: int, config: Config) -> Speed:
     return Speed(steps * config.train.batch_size / min(timings), peak_memory_gb(DEVICE))
 
 
-def logged(config: Config, name: str) -> list[Any]:
-    rows = map(json.loads, Path(f"{config.run.dir}/metrics.jsonl").read_text().splitlines())
+def logged(run: object, name: str) -> list[Any]:
+    rows = map(json.loads, Path(f"{run}/metrics.jsonl").read_text().splitlines())
     return [row[name] for row in rows if name in row]
 
 

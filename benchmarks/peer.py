@@ -4,6 +4,7 @@
 """
 
 import io
+import itertools
 import json
 import sys
 import time
@@ -19,13 +20,14 @@ from PIL import Image
 from torch import Tensor
 from torchvision import transforms
 
+from mae.batch import BatchSplit
 from mae.config.loader import load_config
 from mae.config.schema import Config
 from mae.engine.precision import autocast
+from mae.interop.weights import IMAGENET_MEAN, IMAGENET_STD
 from mae.models.position import position_table
 from mae.task import decay_groups
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _DECAY_SHARE = 0.6  # the rate falls in a line over this last share of the run
 
 
@@ -35,11 +37,14 @@ class Peer:
         rate, groups = config.optim.base_lr * config.train.batch_size / 256, decay_groups(self.model, 0.05)
         self.optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)
         self._forward = torch.compile(self.model) if compiled else self.model
+        self.accumulation = _split(config).accumulation
 
-    def step(self, images: Tensor) -> Tensor:
-        with autocast(self.device, self.precision):
-            loss = self._forward(images.to(self.device, non_blocking=True)).loss
-        loss.backward()
+    def step(self, batches: Iterator[Tensor]) -> Tensor:
+        """Returns the last micro-batch's loss."""
+        for images in itertools.islice(batches, self.accumulation):
+            with autocast(self.device, self.precision):
+                loss = self._forward(images.to(self.device, non_blocking=True)).loss
+            (loss / self.accumulation).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
@@ -60,7 +65,7 @@ def peer_batches(config: Config, workers: int, *, shuffle: int = 1, pin_memory: 
     stream = webdataset.WebDataset(shards, shardshuffle=len(shards), seed=config.train.seed)
     samples = stream.shuffle(shuffle, seed=config.train.seed).map(partial(_decoded, transform)).repeat()
     return iter(
-        torch.utils.data.DataLoader(samples, config.train.batch_size, num_workers=workers, pin_memory=pin_memory)
+        torch.utils.data.DataLoader(samples, _split(config).micro_size, num_workers=workers, pin_memory=pin_memory)
     )
 
 
@@ -72,12 +77,12 @@ def pretrain(config: Config) -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(
         peer.optimizer, lambda step: min((step + 1) / config.optim.warmup, steps, (steps - step) / _DECAY_SHARE) / steps
     )
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / "metrics.jsonl").open("w", buffering=1) as metrics:
         for first in range(0, steps, config.run.log_every):
             start, losses = time.perf_counter(), []
             for _ in range(min(config.run.log_every, steps - first)):
-                losses.append(peer.step(next(batches)))
+                losses.append(peer.step(batches))
                 schedule.step()
             row = {"step": first + len(losses), "train/loss": torch.stack(losses).mean().item()}
             row["perf/images_per_s"] = len(losses) * config.train.batch_size / (time.perf_counter() - start)
@@ -112,6 +117,10 @@ def peer_model(config: Config) -> Any:
     for table in (model.vit.embeddings.position_embeddings, model.decoder.decoder_pos_embed):
         table.data[0, 1:] = position_table(config, table.shape[-1])
     return model
+
+
+def _split(config: Config) -> BatchSplit:
+    return BatchSplit(config.train.batch_size, config.train.micro_batch_size)
 
 
 def _decoded(transform: Callable[[Image.Image], Tensor], sample: dict[str, Any]) -> Tensor:

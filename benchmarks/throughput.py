@@ -1,151 +1,130 @@
-"""Images a second and peak memory beside the peer: the step alone, input alone, and end to end."""
+"""ViT-B beside the peer: images a second from JPEG shards to optimizer step, the step alone, and peak memory."""
 
-import shutil
+import itertools
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.harness import (
-    DEVICE,
-    ON_GPU,
-    ROUNDS,
-    Bench,
-    Speed,
-    contest,
-    isolated,
-    logged,
-    prepared,
-    seconds_of,
-    speed_of,
-    table,
-)
-from benchmarks.peer import peer_batches, peer_step
-from mae.batch import BatchSplit
+from benchmarks.harness import DEVICE, ON_GPU, Bench, isolated, logged, seconds_of, table, training_loader
+from benchmarks.peer import Peer, peer_batches
+from benchmarks.scaling import StepCost, estimate_scaling
 from mae.config.keys import with_settings
 from mae.config.schema import Config
-from mae.data.loader import TrainingLoader
 from mae.data.workers import cores_per_rank
 from mae.engine.memory import peak_memory_gb
-from mae.engine.optim import build_optimizer
-from mae.engine.precision import DTYPES
-from mae.engine.runtime import Runtime, start_runtime
+from mae.engine.runtime import start_runtime
 from mae.engine.strategy import Replicated
 from mae.models.objectives import MaskedAutoencoder
 from mae.recipes.session import train
 
-_HEADER = ["", "mae, images/s", "Peer, images/s", "Ratio", "mae, GB", "Peer, GB", "Ratio"]
+# The warm-up uses up what loaders have built ahead.
+_WARM_STEPS, _STEPS = (3, 6) if ON_GPU else (1, 3)
+Turn = Callable[[], Any]  # a context in which one contender has the machine to itself
+
+
+class Result(NamedTuple):
+    step_rate: float
+    memory_gb: float
+    rates: list[float]  # end to end, for each set of shards
+    waits: list[float] | None = None
+    cost: StepCost | None = None
 
 
 def throughput(bench: Bench) -> None:
-    batch, steps = (256, 20) if ON_GPU else (4, 1)
-    config = _with_batch(bench, "vit-b", batch)
-    packed = with_settings(config, {"data.train": str(bench.photo_shards(max_side=500, quality=90))})
-    peers = {"peer eager": False, "peer compiled": True} if ON_GPU else {"peer eager": False}
-    workers = (cores_per_rank(), cores_per_rank() - 2) if ON_GPU else (0, 1)  # the peer gets the better of the two
+    sources = [bench.photo_shards(), bench.photo_shards(max_side=500, quality=90)]
+    sizes = [f"data.train={sources[0]}"] + ([] if ON_GPU else ["train.batch_size=4"])
+    paper, fast = bench.config("vit-b", *sizes), bench.config("vit-b-fast", *sizes)
+    contenders = {
+        "vit-b": partial(_ours, paper),
+        "vit-b-fast": partial(_ours, fast),
+        "Peer, eager": partial(_peer, paper, False),
+    } | ({"Peer, compiled": partial(_peer, paper, True)} if ON_GPU else {})
 
-    rows = [_row("Input alone, for each core", *contest((_our_input, config), (_peer_input, config)))]
-    rows += [_row("The same, packed at 500 pixels", *contest((_our_input, packed), (_peer_input, packed)))]
-    for peer, compiled in peers.items():
-        rates = isolated(_steps_in_turn, config, steps, compiled)
-        memories = isolated(_step_memory, config, None), isolated(_step_memory, config, compiled)
-        rows.append(_row(f"Step alone, {peer}", *map(Speed, rates, memories)))
-    runs = [(_peer_run, config, steps, compiled, count) for compiled in peers.values() for count in workers]
-    ours, *theirs = contest((_our_run, config, steps), *runs)
-    rows += [_row(f"End to end, {peer}", ours, max(theirs[2 * n : 2 * n + 2])) for n, peer in enumerate(peers)]
-    table(f"vit-b from JPEG shards, batch {config.train.batch_size}, {config.train.precision}", _HEADER, rows)
+    # All compile at once, each in its own process. Then they are timed in turn.
+    with multiprocessing.get_context("spawn").Manager() as manager, ThreadPoolExecutor(len(contenders)) as pool:
+        turn = partial(_turn, manager.Barrier(len(contenders), timeout=1800), manager.Lock())
+        jobs = {name: pool.submit(isolated, measure, sources, turn) for name, measure in contenders.items()}
+        results: dict[str, Result] = {name: job.result() for name, job in jobs.items()}
 
-
-def overhead(bench: Bench) -> None:
-    """The trainer beside a bare loop on the same model and loader. Small steps, where overhead shows most."""
-    config, steps = _with_batch(bench, "cifar100", 32), 300 if ON_GPU else 10
-    trainer, bare = (
-        speed.images_per_s for speed in contest((_our_run, config, steps), (_bare_run, config, steps), turns=4)
+    rows = [
+        (name, *rates, step_rate, memory_gb, " / ".join(f"{share:.1%}" for share in waits or ()))
+        for name, (step_rate, memory_gb, rates, waits, _) in results.items()
+    ]
+    table(
+        f"Images a second at batch {paper.train.batch_size}, {paper.train.precision}",
+        ["", "Original JPEGs", "Packed at 500 pixels", "Step alone", "Peak GB", "Waiting for input"],
+        rows,
     )
-    table("cifar100's model", ["Trainer, images/s", "Bare loop, images/s", "Ratio"], [(trainer, bare, trainer / bare)])
+    if ON_GPU:
+        estimate_scaling({name: result.cost for name, result in results.items() if result.cost})
 
 
-def _with_batch(bench: Bench, preset: str, batch: int) -> Config:
-    sizes = f"train.batch_size={batch}", f"train.micro_batch_size={batch}"
-    return bench.config(preset, f"data.train={bench.photo_shards()}", *sizes)
+@contextmanager
+def _turn(all_ready: Any, lock: Any) -> Iterator[None]:
+    torch.cuda.empty_cache()
+    all_ready.wait()
+    with lock:
+        if ON_GPU:
+            torch.cuda.reset_peak_memory_stats()
+        yield
+        torch.cuda.empty_cache()
 
 
-def _row(name: str, ours: Speed, theirs: Speed) -> list[object]:
-    pairs = zip(ours, theirs, strict=True)
-    return [name, *(cell for mine, peers in pairs for cell in (mine, peers, mine / peers))]
+def _step_alone(step: Callable[[], object], config: Config) -> tuple[float, float]:
+    """On a batch that is already on the device."""
+    seconds = statistics.median(seconds_of(step) for _ in range(3))
+    return config.train.batch_size / seconds, peak_memory_gb(DEVICE)
 
 
-def _loader(config: Config) -> tuple[TrainingLoader, Config]:
-    data, config = prepared(config)
-    split = BatchSplit(config.train.batch_size, config.train.batch_size)
-    return TrainingLoader(data.train, config, split, DEVICE), config
-
-
-def _per_core(next_batch: Callable[[], object]) -> Speed:
-    torch.set_num_threads(1)
-    timings = [seconds_of(next_batch, 4, time.process_time) for _ in range(1 + ROUNDS)][1:]
-    return Speed(4 * 64 / min(timings), peak_memory_gb(torch.device("cpu")))
-
-
-def _our_input(config: Config) -> Speed:
-    batches = _loader(with_settings(config, {"data.workers": 0, "train.batch_size": 64}))[0].batches(0, 10**6)
-    return _per_core(lambda: next(batches))
-
-
-def _peer_input(config: Config) -> Speed:
-    batches = peer_batches(with_settings(config, {"train.batch_size": 64}), workers=0)
-    return _per_core(lambda: next(batches))
-
-
-def _step(config: Config, runtime: Runtime, compiled: bool | None) -> Callable[[], object]:
-    """On one batch that is already on the device: the peer's, `compiled` or not, or with None our own."""
-    if compiled is not None:
-        images = next(peer_batches(config, workers=0)).to(DEVICE)
-        return partial(peer_step(config, DEVICE, compiled=compiled), images)
-    loader, config = _loader(config)
-    strategy, batch = Replicated(MaskedAutoencoder(config), config, runtime), loader.build(0).to(DEVICE)
-    return lambda: (strategy.accumulate(batch, is_last=True), strategy.update(1e-4))
-
-
-def _steps_in_turn(config: Config, steps: int, compiled: bool) -> list[float]:
-    """Both in one process, round by round: they differ by less than a shared machine drifts."""
+def _ours(given: Config, sources: list[str], turn: Turn) -> Result:
+    loader, config = training_loader(given)
     with start_runtime() as runtime:
-        contenders = [_step(config, runtime, None), _step(config, runtime, compiled)]
-        rounds = [[seconds_of(step, steps) for step in contenders] for _ in range(1 + 4 * ROUNDS)]
-    return [steps * config.train.batch_size / statistics.median(timings) for timings in zip(*rounds[1:], strict=True)]
+        strategy, batch = Replicated(MaskedAutoencoder(config), config, runtime), loader.build(0).to(DEVICE)
+        accumulate, update = partial(strategy.accumulate, batch, is_last=True), partial(strategy.update, 1e-4)
+
+        def step() -> None:
+            for _ in range(loader.split.accumulation):
+                accumulate()
+            update()
+
+        accumulate(), update()
+        with turn():
+            rate, memory = _step_alone(step, config)
+            start = time.perf_counter()
+            accumulate()
+            launching, updating = time.perf_counter() - start, seconds_of(update)
+            gradient_bytes = sum(parameter.nbytes for parameter in strategy.task.parameters())
+            cost = StepCost(config.train.batch_size, 1 / rate, launching, updating, gradient_bytes)
+            rates, waits = zip(*(_our_run(given, *numbered) for numbered in enumerate(sources)), strict=True)
+    return Result(rate, memory, list(rates), list(waits), cost)
 
 
-def _step_memory(config: Config, compiled: bool | None) -> float:
-    with start_runtime() as runtime:
-        seconds_of(_step(config, runtime, compiled), 3)
-    return peak_memory_gb(DEVICE)
+def _our_run(config: Config, number: int, source: str) -> tuple[float, float]:
+    folder = f"{config.run.dir}-{number}"
+    length = {"train.steps": _WARM_STEPS + 4 * _STEPS, "run.log_every": _WARM_STEPS}
+    train(with_settings(config, length | {"data.train": source, "run.dir": folder}))
+    rates, waits = logged(folder, "perf/images_per_s")[1:], logged(folder, "perf/data_wait")[1:]
+    return statistics.harmonic_mean(rates), statistics.mean(waits)
 
 
-def _our_run(config: Config, steps: int) -> Speed:
-    config = with_settings(config, {"train.steps": (1 + ROUNDS) * steps, "run.log_every": steps})
-    shutil.rmtree(str(config.run.dir), ignore_errors=True)
-    train(config)
-    return Speed(max(logged(config, "perf/images_per_s")[1:]), logged(config, "perf/memory_gb")[-1])
+def _peer(config: Config, compiled: bool, sources: list[str], turn: Turn) -> Result:
+    peer, same = Peer(config, DEVICE, compiled=compiled), itertools.repeat(next(peer_batches(config, 0)).to(DEVICE))
 
+    def rate_from(source: str, workers: int) -> float:
+        batches = peer_batches(with_settings(config, {"data.train": source}), workers, pin_memory=ON_GPU)
+        seconds_of(partial(peer.step, batches), _WARM_STEPS)
+        return _STEPS * config.train.batch_size / seconds_of(partial(peer.step, batches), _STEPS)
 
-def _peer_run(config: Config, steps: int, compiled: bool, workers: int) -> Speed:
-    step, batches = peer_step(config, DEVICE, compiled=compiled), peer_batches(config, workers, pin_memory=ON_GPU)
-    return speed_of(lambda: step(next(batches)), steps, config)
-
-
-def _bare_run(config: Config, steps: int) -> Speed:
-    loader, config = _loader(config)
-    model, batches, precision = MaskedAutoencoder(config).to(DEVICE), loader.batches(0, 10**6), config.train.precision
-    optimizer = build_optimizer(model, config.optim)
-    forward = torch.compile(model) if config.train.compile else model
-
-    def step() -> None:
-        with torch.autocast(DEVICE.type, DTYPES[precision], enabled=precision != "fp32"):
-            loss = forward(**next(batches).to(DEVICE).inputs).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return speed_of(step, steps, config)
+    peer.step(same)
+    with turn():
+        alone = _step_alone(partial(peer.step, same), config)
+        counts = (cores_per_rank(), cores_per_rank() - 2) if ON_GPU else (0, 1)
+        rate, workers = max((rate_from(sources[0], count), count) for count in counts)  # it gets the better
+        return Result(*alone, [rate, *(rate_from(source, workers) for source in sources[1:])])

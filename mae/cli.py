@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and refusals are quick."""
 
+import gc
 import json
 import os
 import re
@@ -234,6 +235,7 @@ def _require_new(path: Path | None) -> None:
 
 
 def _run(commands: typer.Typer) -> None:
+    gc.set_threshold(700, 10, 1000)  # importing torch sets off full collections, which take a second and free nothing
     try:
         commands()
     except (RunError, OSError) as error:
@@ -242,3 +244,5 @@ def _run(commands: typer.Typer) -> None:
         print(f"Error: {redact_urls(with_variable_names(str(error)))}", file=sys.stderr)
         is_mistake = isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError)
         sys.exit(error.exit_status if isinstance(error, RunError) else 2 if is_mistake else 1)
+    finally:
+        gc.freeze()  # and so would exiting

@@ -1,5 +1,6 @@
-"""Writes that a kill or a power cut cannot leave half done."""
+"""Our own files: where they are cached, their names, and writes that a kill cannot leave half done."""
 
+import hashlib
 import os
 import uuid
 import zlib
@@ -35,9 +36,42 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def write_sealed(path: Path, content: bytes) -> None:
+    """For a cache, whose damage must be noticed: the content, then its checksum."""
+    with replacing(path) as scratch:
+        scratch.write_bytes(content + _seal(content))
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """None if the file is missing or damaged."""
+    try:
+        stored = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    return stored[:-8] if stored[-8:] == _seal(stored[:-8]) else None
+
+
+def _seal(content: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(content, 1)  # from 1, so that no file of zeros is whole
+
+
 def file_checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while chunk := file.read(16 << 20):
             checksum = zlib.crc32(chunk, checksum)
     return checksum
+
+
+def user_path(text: str) -> Path:
+    """With `~` expanded as by a shell. `Path.expanduser` raises on a name such as `~notes`."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def home_cache() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mae"
+    return Path(os.environ.get("MAE_CACHE") or default)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()

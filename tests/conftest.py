@@ -1,21 +1,8 @@
 import os
 import shutil
-import sys
 import tempfile
 
 import pytest
-
-# Before anything imports these libraries. No test may reach the network, or the user's caches and keys.
-os.environ.update(
-    WANDB_MODE="offline",
-    WANDB_ERROR_REPORTING="false",
-    WANDB__DISABLE_STATS="true",
-    WANDB__DISABLE_MACHINE_INFO="true",
-    AWS_EC2_METADATA_DISABLED="true",
-    GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
-    OMP_NUM_THREADS="1",
-)
-os.environ.pop("WANDB_API_KEY", None)
 
 from tests import support
 

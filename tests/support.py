@@ -28,6 +28,7 @@ from mae.data.prepare import find_sources, prepare_data
 from mae.ranks import Ranks
 
 ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/stored/format-1"
 CPU = torch.device("cpu")
 TINY = """
     data.image_size=16 data.val=null data.workers=0 model.patch_size=4 model.width=32 model.depth=2 model.heads=2

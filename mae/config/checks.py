@@ -16,8 +16,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         """data.image_size data.std data.file_bands data.lanes data.cache_gb
         model.patch_size model.width model.depth model.heads
         objective.decoder.width objective.decoder.depth objective.decoder.heads optim.base_lr optim.clip
-        optim.max_skipped train.batch_size train.micro_batch_size train.epochs train.steps run.log_every
-        run.max_minutes run.stall_minutes
+        optim.muon_iterations optim.max_skipped train.batch_size train.micro_batch_size train.epochs train.steps
+        run.log_every run.max_minutes run.stall_minutes
         checkpoint.every_steps checkpoint.every_minutes checkpoint.keep checkpoint.buffer_gb
         model.norm_eps objective.mask_block probe.rates probe.neighbours probe.knn_samples probe.online_samples""",
     ),

@@ -16,12 +16,15 @@ from mae.config.checks import check
 from mae.config.keys import flatten, public_settings, settings_of, with_settings
 from mae.config.schema import Config, TaskName
 from mae.errors import UserError, require
+from mae.files import user_path
 
 _HERE = Path(__file__).parent
 PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"  # wheel, else checkout
 _KEYS = list(settings_of(Config()))
 _BAND_LISTS = ("data.bands", "data.target_bands", "data.display_bands")
 _LENT = r"data\.(?!crop_scale|target_bands|mean|std|holdout)|model\.(?!drop|pool|init)|wandb\.(?!name)|train\.compile"
+_DISGUISE = "${", "$\0{"  # keeps OmegaConf from reading a user's text as its own syntax
+_LARGEST_FILE = 10**6
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 
 
@@ -42,7 +45,9 @@ def read_settings(source: str, overrides: Sequence[str] = (), task: TaskName | N
         settings = _layered(_read_with_bases(PRESETS / f"{task}.yaml", ()), settings)
     settings = _layered(settings, parse_overrides(overrides))
 
-    folder = Path(os.path.expanduser(str(settings.get("run.dir") or f"runs/{name}"))).resolve()  # noqa: PTH111
+    chosen = settings.get("run.dir") or f"runs/{name}"
+    require(isinstance(chosen, str) and "\0" not in chosen, f"run.dir cannot be {chosen!r}: it takes a folder's name.")
+    folder = user_path(chosen).resolve()
     trial = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
     if trial and folder.name != trial:
         folder /= trial  # a sweep's trials share one command line
@@ -62,17 +67,22 @@ def from_settings(settings: Mapping[str, Any]) -> Config:
         items = value if isinstance(value, list | tuple) else ()
         require(all(isinstance(item, str | int | float) for item in items), f"{key} takes a flat list of values.")
         require(value != "???", f"{key} is still the placeholder ???. Give it a value.")
-        tree = _escaped([value, value] if key == "data.image_size" and isinstance(value, str | int) else value)
+        require("\0" not in "".join(map(str, items or [value])), f"{key} holds a NUL character.")
+        is_one_side = key == "data.image_size" and isinstance(value, str | int)
+        tree = _replaced([value, value] if is_one_side else value, *_DISGUISE)
         for name in reversed(key.split(".")):
             tree = {name: tree}
         try:
             merged = OmegaConf.unsafe_merge(merged, tree)
         except OmegaConfBaseException as error:
-            reason = str(error).splitlines()[0]
+            reason = _replaced(str(error).splitlines()[0], *_DISGUISE[::-1])
             if "TupleConfig" in reason:
                 reason = "it takes a list of the right length, in square brackets"
             raise UserError(f"{key} cannot be {value!r}: {reason}.") from None
     config = cast(Config, OmegaConf.to_object(merged))
+    config = with_settings(
+        config, {key: _replaced(value, *_DISGUISE[::-1]) for key, value in settings_of(config).items()}
+    )
     if config.data.nodata is not None and not math.isfinite(config.data.nodata):
         config = with_settings(config, {"data.nodata": None})  # such values are always nodata
     config = with_settings(config, {key: _band_list(settings_of(config)[key]) for key in _BAND_LISTS})
@@ -95,15 +105,29 @@ class _TextLoader(yaml.BaseLoader):
         return None if not node.style and node.value in _NULL else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+        mapping, names = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            _require_yaml(key.value not in names, f"{key.value} is given twice", key)
+            names.add(key.value)
+        return mapping
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        """With these two rules, no file stands for much more than its own length."""
+        if isinstance(node, yaml.MappingNode):
+            _require_yaml(node not in self.constructed_objects, "an alias cannot stand for a group", node)
+        if isinstance(node, yaml.SequenceNode):
+            is_flat = all(isinstance(item, yaml.ScalarNode) for item in node.value)
+            _require_yaml(is_flat, "a setting takes a flat list of values", node)
+        return super().construct_object(node, deep)
+
+
+def _require_yaml(condition: bool, problem: str, node: yaml.Node) -> None:
+    if not condition:
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 def _locate(source: str, folder: Path) -> Path:
-    for path in (folder / Path(source).expanduser(), PRESETS / f"{source}.yaml"):
+    for path in (folder / user_path(source), PRESETS / f"{source}.yaml"):
         if path.is_file():
             return path.resolve()
     raise UserError(f"{source} is neither a YAML file nor a preset. The presets are {', '.join(preset_names())}.")
@@ -111,6 +135,7 @@ def _locate(source: str, folder: Path) -> Path:
 
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     require(path not in children, f"{path} builds on itself. Remove one `base:` from the circle.")
+    require(path.stat().st_size <= _LARGEST_FILE, f"{path} is over a megabyte, so it is not a file of settings.")
     tree = _parse(path.read_bytes(), str(path)) or {}
     require(isinstance(tree, dict), f"{path} must hold settings as `key: value` lines.")
     base = tree.pop("base", None)
@@ -139,15 +164,16 @@ def _parse(document: bytes | str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise UserError(f"{origin}, line {line}, is not valid YAML: {error.problem}.") from None
+    except RecursionError:
+        raise UserError(f"{origin} is nested too deeply.") from None
     except yaml.YAMLError:
         raise UserError(f"{origin} is not YAML text. Save it as UTF-8.") from None
 
 
-def _escaped(value: Any) -> Any:
-    """Keep OmegaConf from reading `${NAME}` in a user's text as its own syntax."""
+def _replaced(value: Any, old: str, new: str) -> Any:
     if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return type(value)(_replaced(item, old, new) for item in value)
+    return value.replace(old, new) if isinstance(value, str) else value
 
 
 def _band_list(bands: tuple[int | str, ...] | None) -> tuple[int | str, ...] | None:

@@ -142,12 +142,14 @@ class ObjectiveConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw", "lars"] = "adamw"
-    """adamw or lars."""
+    name: Literal["adamw", "muon", "lars"] = "adamw"
+    """adamw, muon or lars. Muon takes the linear layers' weights, and leaves the rest to AdamW at the same rate."""
     base_lr: float = 1.5e-4
     """The peak learning rate is `base_lr` × batch size / 256."""
     betas: tuple[float, float] = (0.9, 0.95)
-    """Decay rates of AdamW's two moments. The first is also LARS's momentum."""
+    """Decay rates of AdamW's two moments. The first is also the momentum of Muon and LARS."""
+    muon_iterations: int = 5
+    """Newton-Schulz iterations in each of Muon's steps. Fewer are cheaper, which tells only on small batches."""
     weight_decay: float = 0.05
     """On everything but biases and norms."""
     warmup: float = 0.05

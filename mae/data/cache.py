@@ -1,7 +1,6 @@
-"""The two caches: small indexes in the user's home, and whole unpacked shards on each node."""
+"""Whole unpacked shards, kept on each node."""
 
 import errno
-import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable
@@ -11,16 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mae.errors import require
-from mae.files import sync
-
-
-def home_cache() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mae"
-    return Path(os.environ.get("MAE_CACHE") or default)
-
-
-def digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+from mae.files import sync, user_path
 
 
 class ShardCache:
@@ -32,7 +22,7 @@ class ShardCache:
 
     def __init__(self, folder: str | None, limit_gb: float) -> None:
         self.is_default = folder is None
-        self.folder = Path(folder or f"{tempfile.gettempdir()}/mae-shards-{os.getuid()}").expanduser()
+        self.folder = user_path(folder or f"{tempfile.gettempdir()}/mae-shards-{os.getuid()}")
         self.limit = int(limit_gb * 1e9)
 
     def path(self, key: str) -> Path:

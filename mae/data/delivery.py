@@ -1,4 +1,4 @@
-"""From loader workers to the device: pixels are written once, into memory that the device copies from as it computes."""
+"""From loader workers to the device: pixels are written once, to memory that the device copies as it computes."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from mae.data.cache import home_cache
 from mae.errors import require
-from mae.files import replacing
+from mae.files import home_cache, replacing
 
 _PHOTOGRAPHS = {
     "train": (

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from mae.data.bands import band_of, band_order
-from mae.data.cache import digest
 from mae.data.decode import File, has_sidecar
 from mae.data.remote import retrying
+from mae.files import digest
 
 _DIGESTED_FILES = 64
 _READ_WHOLE_BYTES = 1 << 20

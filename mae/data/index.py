@@ -1,6 +1,7 @@
 """Where each sample lies in a plain tar. Members group into samples by webdataset's rules."""
 
 import itertools
+import json
 import os
 import re
 import struct
@@ -13,10 +14,9 @@ from typing import NamedTuple
 from webdataset.tariterators import base_plus_ext
 
 from mae.data.bands import band_of, band_order
-from mae.data.cache import digest, home_cache
 from mae.data.decode import IMAGE_EXTENSIONS
 from mae.data.sources import is_clutter, is_image
-from mae.files import replacing
+from mae.files import digest, home_cache, read_sealed, write_sealed
 
 FORMAT_VERSION = 1
 _ROW = struct.Struct("<4q")
@@ -47,6 +47,15 @@ def index_folder() -> Path:
 
 def rows_path(shard_digest: str) -> Path:
     return index_folder() / f"{shard_digest}.rows"
+
+
+def save_summaries(path: Path, summaries: list[Summary]) -> None:
+    write_sealed(path, json.dumps(summaries).encode())
+
+
+def load_summaries(path: Path) -> list[Summary]:
+    """Empty if they are lost or damaged. An index is a cache, and is then built again."""
+    return [Summary(*fields) for fields in json.loads(read_sealed(path) or "[]")]
 
 
 def read_row(path: str, number: int) -> Row:
@@ -93,8 +102,7 @@ def build_index(path: Path) -> Summary:
     ]
     table = b"".join(_ROW.pack(*row) for row in rows)
     summary = Summary(len(rows), path.stat().st_size, digest(names, table, contents), unused)
-    with replacing(rows_path(summary.digest)) as scratch:
-        scratch.write_bytes(table)
+    write_sealed(rows_path(summary.digest), table)
     return summary
 
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from mae.config.schema import DataConfig
 from mae.console import with_progress
-from mae.data.cache import digest
 from mae.data.folder import Folder
 from mae.data.hashing import Integers
 from mae.data.index import index_folder
@@ -22,7 +21,7 @@ from mae.data.scenes import Scenes
 from mae.data.shards import Shards
 from mae.data.workers import in_workers
 from mae.errors import require
-from mae.files import write_text
+from mae.files import digest, user_path, write_text
 
 UNLABELLED = -1
 
@@ -53,7 +52,7 @@ def recoded(codes: Integers, old: Sequence[str | None], new: Sequence[str]) -> I
 def _folder_labels(folder: Folder, config: DataConfig) -> Iterable[str | None]:
     keys = [folder.key(0, row) for row in range(folder.counts[0])]
     if config.labels:
-        return table_labels(Path(config.labels).expanduser(), folder.root, keys, config.label_field)
+        return table_labels(user_path(config.labels), folder.root, keys, config.label_field)
     if (folder.root / "labels.csv").is_file():
         return table_labels(folder.root / "labels.csv", folder.root, keys, config.label_field)
     for guess in (folder.root / "metadata.csv", folder.root.parent / "labels.csv", folder.root.parent / "metadata.csv"):

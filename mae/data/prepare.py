@@ -11,7 +11,6 @@ import numpy as np
 
 from mae.config.schema import DataConfig
 from mae.console import say
-from mae.data.cache import digest
 from mae.data.dataset import Dataset, open_dataset, windowed
 from mae.data.labels import read_labels, recoded
 from mae.data.remote import is_remote
@@ -21,6 +20,7 @@ from mae.data.staging import needs_staging
 from mae.data.statistics import with_statistics
 from mae.data.survey import describe_files
 from mae.errors import UserError, require
+from mae.files import digest
 from mae.ranks import Ranks
 from mae.redaction import redact
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from mae.config.schema import DataConfig
 from mae.console import with_progress
-from mae.data.cache import digest
 from mae.data.decode import File, opened
 from mae.data.folder import Folder
 from mae.data.hashing import Integers
@@ -17,7 +16,7 @@ from mae.data.raster import Raster, Undecodable
 from mae.data.transforms import Corner, is_windowed
 from mae.data.workers import in_chunks
 from mae.errors import UserError, require
-from mae.files import replacing
+from mae.files import digest, replacing
 from mae.ranks import Ranks
 
 _PROBES = 4  # along each side of a window, to estimate how much of it is valid

@@ -1,6 +1,5 @@
 """Random access to the samples of WebDataset shards, local or remote, plain or gzipped."""
 
-import json
 import tarfile
 import threading
 import uuid
@@ -14,7 +13,7 @@ import numpy as np
 from webdataset.tariterators import base_plus_ext
 
 from mae.console import say, with_progress
-from mae.data.cache import ShardCache, digest
+from mae.data.cache import ShardCache
 from mae.data.decode import File
 from mae.data.index import (
     Row,
@@ -22,16 +21,18 @@ from mae.data.index import (
     extension_of,
     image_members,
     index_folder,
+    load_summaries,
     read_range,
     read_row,
     rows_path,
     samples_in,
+    save_summaries,
 )
 from mae.data.remote import identity, is_remote, retrying, version
 from mae.data.staging import ShardFile
 from mae.data.workers import in_workers
 from mae.errors import RunError, UserError, require
-from mae.files import file_checksum, write_text
+from mae.files import digest, file_checksum, read_sealed
 from mae.ranks import Ranks
 from mae.redaction import redact
 
@@ -48,10 +49,11 @@ class Shards:
         self._job = ranks.from_first(lambda: uuid.uuid4().hex)
         self._files: dict[int, tuple[ShardFile, str]] = {}
         self._manifest = ranks.from_first(lambda: manifest_path(locations).name)
-        stored = ranks.from_first(lambda: _load_summaries(index_folder() / self._manifest))
+        stored = ranks.from_first(lambda: load_summaries(index_folder() / self._manifest))
         self.summaries = stored or self._index(ranks)
         self.counts = np.array([summary.samples for summary in self.summaries], dtype=np.int64)
         self.fingerprint = digest([summary.digest for summary in self.summaries])
+        self._checked: set[int] = set()
         self._wanted: Sequence[int] = ()
 
     def files(self, shard: int, number: int) -> list[File]:
@@ -100,13 +102,15 @@ class Shards:
 
         def attempt() -> Result:
             self._fetch(shard)
-            try:
-                return use(file.path, read_row(rows, number))
-            except FileNotFoundError:  # another node indexed this shard, or a cache has dropped a file
-                if file.is_staged and not file.path.exists():
-                    raise OSError("it was evicted at once; raise data.cache_gb") from None
-                self._rescan(shard, file.path)
-                return use(file.path, read_row(rows, number))
+            with suppress(FileNotFoundError):
+                if shard in self._checked or read_sealed(Path(rows)):
+                    self._checked.add(shard)
+                    return use(file.path, read_row(rows, number))
+            # Another node indexed this shard, or a cache has dropped or damaged a file.
+            if file.is_staged and not file.path.exists():
+                raise OSError("it was evicted at once; raise data.cache_gb")
+            self._rescan(shard, file.path)
+            return use(file.path, read_row(rows, number))
 
         return retrying(attempt, file.location)
 
@@ -134,18 +138,18 @@ class Shards:
         shares = ranks.each(lambda: list(with_progress(in_workers(self._summarise, mine), "Indexing", len(mine))))
         summaries = [shares[shard % ranks.size][shard // ranks.size] for shard in range(len(self.locations))]
         require(any(summary.samples for summary in summaries), f"{redact(self.locations[0])} holds no images.")
-        write_text(index_folder() / self._manifest, json.dumps(summaries))
+        save_summaries(index_folder() / self._manifest, summaries)
         return summaries
 
     def _summarise(self, location: str) -> Summary:
         """Each shard's summary is kept too, so that an interrupted or a growing index repeats no work."""
         file = ShardFile(location, self.cache, self._job)
-        stored = index_folder() / f"{file.key}.shard.json"
-        summaries = _load_summaries(stored) or []
+        stored = index_folder() / f"{file.key}.summary"
+        summaries = load_summaries(stored)
         if not summaries:
             retrying(lambda: file.fetch(lambda path: summaries.append(file.scan(path))), location)
             summaries = summaries[-1:] or [retrying(lambda: file.scan(file.path), location)]
-            write_text(stored, json.dumps(summaries))
+            save_summaries(stored, summaries)
         return summaries[0]
 
 
@@ -171,12 +175,5 @@ def manifest_path(locations: list[str]) -> Path:
     checked = local + remote[:: len(remote) // _VERSIONS_ASKED + 1]
     return (
         index_folder()
-        / f"{digest(list(map(identity, locations)), [version(location) for location in checked])}.manifest.json"
+        / f"{digest(list(map(identity, locations)), [version(location) for location in checked])}.manifest"
     )
-
-
-def _load_summaries(path: Path) -> list[Summary] | None:
-    try:
-        return [Summary(*fields) for fields in json.loads(path.read_bytes())]
-    except (FileNotFoundError, ValueError, TypeError):  # a cache: what is lost or damaged is built again
-        return None

@@ -1,6 +1,7 @@
 """What a DATA argument stands for: shards, or image files."""
 
 import glob
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -13,9 +14,11 @@ from mae.data.decode import IMAGE_EXTENSIONS
 from mae.data.demo import demo_folder
 from mae.data.remote import is_remote, list_remote
 from mae.errors import UserError, require
+from mae.files import user_path
 from mae.redaction import HIDDEN, redact
 
 _SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
+_MOST_SHARDS = 1_000_000
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
 
@@ -46,7 +49,7 @@ def absolute(pattern: str) -> str:
     """The same source, named so that it can be found from any working folder."""
     if is_remote(pattern) or pattern.startswith(("demo:", "${")):
         return pattern
-    return "::".join(str(Path(part).expanduser().absolute()) for part in pattern.split("::"))
+    return "::".join(str(user_path(part).absolute()) for part in pattern.split("::"))
 
 
 def is_image(name: str) -> bool:
@@ -65,6 +68,10 @@ def _expand(pattern: str) -> list[str]:
         return [pattern]
     for variable in re.findall(r"\$\{(\w+)\}", pattern):
         require(f"WDS_{variable}" in os.environ, f"${{{variable}}} in a source is read from WDS_{variable}. Set it.")
+    for part in pattern.split("::"):
+        ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)\}", part)
+        count = math.prod(abs(float(last) - float(first)) + 1 for first, last in ranges)
+        require(count <= _MOST_SHARDS, f"{redact(part)} stands for more than {_MOST_SHARDS:,} shards. Check its range.")
     try:
         return expand_urls(pattern)
     except ValueError:
@@ -75,7 +82,7 @@ def _files_at(location: str) -> Iterator[str]:
     if is_remote(location):
         yield from list_remote(location, _SHARD_ENDINGS)
         return
-    path = Path(location).expanduser().absolute()
+    path = user_path(location).absolute()
     if path.is_file():
         yield str(path)
         return

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from mae.data.cache import ShardCache, digest
+from mae.data.cache import ShardCache
 from mae.data.index import Summary, build_index
 from mae.data.remote import identity, is_remote, open_stream, version
 from mae.errors import UserError
-from mae.files import file_checksum
+from mae.files import digest, file_checksum
 
 _CHUNK = 8 << 20
 _GZIP_MAGIC = b"\x1f\x8b"

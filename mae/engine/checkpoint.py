@@ -10,9 +10,9 @@ import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from safetensors import safe_open
 from torch import Tensor
@@ -35,6 +35,11 @@ class RunState:
     wandb_id: str
     metrics_bytes: int  # how much of metrics.jsonl belongs to the steps so far
     tally: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if not isinstance(getattr(self, field.name), get_origin(field.type) or field.type):  # type: ignore[arg-type]
+                raise TypeError(field.name)
 
 
 @dataclass(frozen=True)
@@ -65,14 +70,18 @@ def open_checkpoint(path: Path) -> Checkpoint:
         )
         if record.pop("checksum") != _record_checksum(record):
             raise Damaged(f"{STATE_FILE} fails its checksum")
-        for name, checksum in record.pop("files").items():
-            if file_checksum(path / name) != checksum:
+        files = record.pop("files")
+        present = {file.name for group in ("model", "optimizer") for file in path.glob(f"{group}-*.safetensors")}
+        for name in sorted(present | set(files)):
+            if name not in present or name not in files:
+                raise Damaged(f"{name} is missing" if name in files else f"{name} is not one of its files")
+            if file_checksum(path / name) != files[name]:
                 raise Damaged(f"{name} fails its checksum")
         del record["format_version"]
         return Checkpoint(path, RunState(**record))
     except FileNotFoundError as error:
         raise Damaged(f"{Path(error.filename).name} is missing") from None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise Damaged(f"{STATE_FILE} cannot be read") from None
 
 

@@ -5,17 +5,22 @@ import math
 import torch
 from timm.optim import Lars
 
-from mae.config.schema import Config, OptimConfig
+from mae.config.schema import Config
+from mae.engine.muon import Muon
 from mae.task import Task
 
 
-def build_optimizer(task: Task, config: OptimConfig) -> torch.optim.Optimizer:
-    groups = task.parameter_groups(config.weight_decay)
-    if config.name == "lars":  # as in the paper, matrices alone get a trust ratio
+def build_optimizer(task: Task, config: Config) -> torch.optim.Optimizer:
+    optim = config.optim
+    groups = task.parameter_groups(optim.weight_decay)
+    if optim.name == "muon":
+        matrices = {module.weight for module in task.modules() if isinstance(module, torch.nn.Linear)}
+        return Muon(groups, matrices, optim, torch.bfloat16 if config.train.precision == "bf16" else torch.float32)
+    if optim.name == "lars":  # as in the paper, matrices alone get a trust ratio
         return Lars(
-            [group | {"always_adapt": group["params"][0].ndim > 1} for group in groups], momentum=config.betas[0]
+            [group | {"always_adapt": group["params"][0].ndim > 1} for group in groups], momentum=optim.betas[0]
         )
-    return torch.optim.AdamW(groups, betas=config.betas, fused=True)
+    return torch.optim.AdamW(groups, betas=optim.betas, fused=True)
 
 
 def learning_rate(step: int, config: Config) -> float:

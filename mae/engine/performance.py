@@ -7,9 +7,12 @@ from typing import TypeVar
 
 import torch
 
+from mae.console import say
 from mae.engine.memory import peak_memory_gb
 
 Item = TypeVar("Item")
+
+_STARVED_ROWS = 3  # in a row, before input is blamed
 
 
 class Speedometer:
@@ -17,6 +20,7 @@ class Speedometer:
         """`flops_per_step` is this rank's share."""
         self.device, self.batch_size = device, batch_size
         self._ideal_step_seconds = flops_per_step / matmul_rate(device, dtype)
+        self._starved_rows = 0
         self.restart()
 
     def restart(self) -> None:
@@ -43,8 +47,20 @@ class Speedometer:
             "perf/data_wait": self._waited / seconds,
             "perf/memory_gb": peak_memory_gb(self.device),
         }
+        self._mention_waiting(row["perf/data_wait"])
         self.restart()
         return row
+
+    def _mention_waiting(self, share: float) -> None:
+        if self._starved_rows == _STARVED_ROWS:
+            return
+        is_starved = share > (0.5 if self.device.type == "cpu" else 0.1)  # a CPU has to decode in any case
+        self._starved_rows = self._starved_rows + 1 if is_starved else 0
+        if self._starved_rows == _STARVED_ROWS:
+            say(
+                f"Training waits for input {share:.0%} of the time. Give each rank more cores and data.workers, or "
+                "make photographs cheaper to read: mae pack FOLDER OUT --max-side 500 --quality 90."
+            )
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mae.batch import Batch
 from mae.config.schema import Config
+from mae.engine.compiling import reusing_compiled
 from mae.engine.optim import build_optimizer
 from mae.engine.precision import LossScale, autocast
 from mae.engine.runtime import Runtime
@@ -31,7 +32,7 @@ class Strategy(ABC):
 
     def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
         self.task, self.config, self.runtime = task.to(runtime.device), config, runtime
-        self.optimizer = build_optimizer(task, config.optim)
+        self.optimizer = build_optimizer(task, config)
         # BatchNorm's running statistics change in the forward pass, so they are kept as of the last good step.
         self._norms = nn.ModuleList(module for module in task.modules() if isinstance(module, nn.BatchNorm1d))
         self._good_statistics = [buffer.clone() for buffer in self._norms.buffers()]
@@ -143,7 +144,8 @@ class Replicated(Strategy):
         # Compiles. And DDP regroups its buckets after one pass, which changes the order of its sums: without this, the
         # first step after a resume would round differently from the same step of an unbroken run.
         if self.is_compiled or self.runtime.ranks.size > 1:
-            self.accumulate(batch, is_last=True)
+            with reusing_compiled(self.config, self.runtime.device) if self.is_compiled else nullcontext():
+                self.accumulate(batch, is_last=True)
             self.optimizer.zero_grad()
         for parameter, entry, value in self._saved_entries(optimizer_state):
             self.optimizer.state[parameter][entry] = value

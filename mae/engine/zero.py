@@ -28,7 +28,7 @@ class Zero(Strategy):
 
         require(
             config.optim.name == "adamw" and all(parameter.requires_grad for parameter in task.parameters()),
-            "ZeRO runs AdamW on a whole model, not LARS or a frozen encoder. Use launch/ddp.yaml.",
+            "ZeRO cuts up matrices, so it runs AdamW on a whole model, not Muon, LARS or a probe. Use launch/ddp.yaml.",
         )
         super().__init__(task, config, runtime)
         self._fragments: Any = utils

@@ -11,6 +11,7 @@ from mae.console import say
 from mae.engine.checkpoint import STATE_FILE, Checkpoint, Damaged, newest_intact, open_checkpoint
 from mae.engine.run_folder import RunFolder, saved_config
 from mae.errors import UserError, require
+from mae.files import user_path
 from mae.interop.hugging_face import read_hugging_face
 from mae.interop.timm_format import read_paper_file, read_timm
 from mae.interop.weights import Weights
@@ -21,12 +22,12 @@ _HEADS = ("head.", "classifier.", "vit.pooler.", "pooler.")
 
 
 def open_weights(name: str) -> Weights:
-    path = Path(name).expanduser().absolute()
+    path = user_path(name).absolute()
     if path.suffix in (".safetensors", ".bin") and any(
         path.with_name(each).exists() for each in (STATE_FILE, "config.json")
     ):
         path = path.parent  # which knows its settings
-    if (path / STATE_FILE).exists() or RunFolder(path).metrics.exists():
+    if (path / STATE_FILE).exists() or (RunFolder(path).metrics.exists() and not (path / "config.json").exists()):
         checkpoint = _checkpoint(path)
         return Weights(saved_config(checkpoint), checkpoint.tensors("model"), str(checkpoint.path))
     try:

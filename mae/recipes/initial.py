@@ -10,6 +10,7 @@ from mae.config.schema import Config
 from mae.console import say
 from mae.engine.checkpoint import Checkpoint, checkpoint_paths
 from mae.engine.run_folder import RunFolder
+from mae.files import user_path
 from mae.interop.adapting import adapt
 from mae.interop.loading import DECODER_KEYS, encoder_keys
 from mae.interop.opening import open_weights
@@ -54,4 +55,4 @@ def load_initial(config: Config, checkpoint: Checkpoint | None, weights: Weights
 
 def _names(name: str, origin: str) -> bool:
     """A run folder names whichever of its checkpoints was the newest at the first start."""
-    return name == origin or Path(name).expanduser().absolute() in (Path(origin), Path(origin).parent.parent)
+    return name == origin or user_path(name).absolute() in (Path(origin), Path(origin).parent.parent)

@@ -11,7 +11,6 @@ import torch
 from mae.batch import BatchSplit
 from mae.config.keys import with_settings
 from mae.config.schema import Config
-from mae.data.cache import digest
 from mae.data.census import take_census
 from mae.data.dataset import Dataset, open_dataset, windowed
 from mae.data.labels import UNLABELLED, read_labels
@@ -21,7 +20,7 @@ from mae.data.statistics import with_statistics
 from mae.data.survey import describe_files
 from mae.errors import UserError
 from mae.evaluation.drawing import contact_sheet
-from mae.files import replacing
+from mae.files import digest, replacing
 from mae.ranks import Ranks
 
 _SHEET_SAMPLES = 24

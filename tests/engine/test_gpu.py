@@ -5,10 +5,11 @@ from mae.engine.runtime import start_runtime
 from mae.engine.strategy import Replicated
 from mae.models.masking import mask_noise
 from mae.models.objectives import MaskedAutoencoder
-from tests.support import DDP, Run, assert_identical, assert_same_curve, free_port, loader, prepared
+from tests.support import DDP, OBJECTIVES, Run, assert_identical, assert_same_curve, free_port, loader, prepared
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+FAST = [*OBJECTIVES["crossmae"], "optim.name=muon"]
 
 
 def test_masks_equal_the_cpus():
@@ -16,17 +17,27 @@ def test_masks_equal_the_cpus():
     assert torch.equal(mask_noise(seeds.cuda(), 196).cpu(), mask_noise(seeds, 196))
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.03), ("fp16", 0.03)])
-def test_compiled_run_follows_the_cpu_and_resumes_bitwise(shards, tmp_path, precision, tolerance):
-    settings = [f"train.precision={precision}", "train.compile=true", "train.deterministic=true", "data.workers=2"]
+@pytest.mark.parametrize(
+    ("precision", "tolerance", "recipe"),
+    [("fp32", 1e-3, []), ("bf16", 0.03, []), ("fp16", 0.03, []), ("bf16", 0.05, FAST)],
+)
+def test_compiled_run_follows_the_cpu_and_resumes_bitwise(shards, tmp_path, precision, tolerance, recipe):
+    settings = [
+        *recipe,
+        f"train.precision={precision}",
+        "train.compile=true",
+        "train.deterministic=true",
+        "data.workers=2",
+    ]
     run = Run(tmp_path / "whole", shards, *settings).here()
-    assert_same_curve(run, Run(tmp_path / "cpu", shards).launch(env=NO_GPU), tolerance)
+    assert_same_curve(run, Run(tmp_path / "cpu", shards, *recipe).launch(env=NO_GPU), tolerance)
     assert_identical(Run(tmp_path / "stopped", shards, *settings).one_step().launch(), run)
 
 
+@pytest.mark.parametrize("recipe", [[], FAST], ids=["paper", "fast"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_step_never_waits_for_the_device(shards, precision):
-    config = prepared(shards, f"train.precision={precision}", "optim.clip=1")[1]
+def test_a_step_never_waits_for_the_device(shards, precision, recipe):
+    config = prepared(shards, f"train.precision={precision}", "optim.clip=1", *recipe)[1]
     with start_runtime() as runtime:
         strategy = Replicated(MaskedAutoencoder(config), config, runtime)
         batch = loader(shards).build(0).to(runtime.device)
@@ -38,6 +49,15 @@ def test_a_step_never_waits_for_the_device(shards, precision):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert norm.is_cuda
+
+
+def test_a_restart_on_another_node_compiles_nothing(shards, tmp_path):
+    run, outputs = Run(tmp_path, shards, "train.compile=true", "train.precision=bf16", "run.max_minutes=1e-6"), []
+    for node in ("first", "second"):
+        caches = {"TORCHINDUCTOR_CACHE_DIR": f"{tmp_path}/{node}", "TRITON_CACHE_DIR": f"{tmp_path}/{node}/triton"}
+        env = caches | {"MAE_CACHE": f"{tmp_path}/home", "TORCH_LOGS": "torch._inductor.codecache"}
+        outputs.append(run.launch(env=env).output)
+    assert ["fx graph cache miss" in output for output in outputs] == [True, False]
 
 
 def test_batches_arrive_whole_while_the_device_is_busy(shards):

@@ -1,4 +1,5 @@
 import math
+import time
 
 import numpy as np
 import pytest
@@ -6,9 +7,11 @@ import torch
 
 from mae.data.pack import pack
 from mae.engine.optim import learning_rate
+from mae.engine.performance import Speedometer
 from mae.errors import RunError, UserError
 from mae.models.objectives import MaskedAutoencoder
 from tests.support import (
+    CPU,
     DDP,
     POISONED,
     Run,
@@ -108,8 +111,9 @@ def test_constant_and_saturated_bands_train(tmp_path):
     assert run.values("train/skipped_steps")[-1] == 0 and math.isfinite(run.values("val/loss")[-1])
 
 
-def test_non_finite_step_changes_nothing(tmp_path):
-    run, states = Run(tmp_path, poisoned_folder(tmp_path / "images"), *POISONED), []
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_non_finite_step_changes_nothing(tmp_path, optimizer):
+    run, states = Run(tmp_path, poisoned_folder(tmp_path / "images"), *POISONED, f"optim.name={optimizer}"), []
     for _ in range(4):
         states.append({name: tensor.clone() for name, tensor in run.one_step().tensors().items()})
     skipped = run.values("train/skipped_steps")
@@ -144,3 +148,19 @@ def test_unreadable_files_are_named_once_and_counted_and_too_many_stop_the_run(t
     assert capsys.readouterr().out.count("empty.jpg: the file is empty") == 1
     with pytest.raises(UserError, match=r"data\.max_unreadable"):
         Run(tmp_path / "b", images, "data.max_unreadable=0.01").here()
+
+
+def test_a_run_that_waits_for_input_says_so_once(capsys):
+    def starved():
+        time.sleep(0.02)
+        yield
+
+    speedometer = Speedometer(CPU, torch.float32, 8, 1.0)
+    for row in range(12):
+        if row < 4:  # a busy step
+            time.sleep(0.002)
+        else:
+            speedometer.wait_for(starved())
+        speedometer.row(1)
+        said = capsys.readouterr().out
+        assert bool(said) == (row == 6) and ("--max-side" in said) == (row == 6)
