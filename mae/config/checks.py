@@ -24,7 +24,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "0 or more",
         lambda value: value >= 0,
-        "data.holdout data.window data.workers optim.weight_decay run.eval_every finetune.mixup finetune.cutmix",
+        """data.holdout data.window data.workers objective.decoder.locality optim.weight_decay run.eval_every
+        finetune.mixup finetune.cutmix""",
     ),
     ("above 0 and below 1", lambda value: 0 < value < 1, "objective.mask_ratio"),
     (

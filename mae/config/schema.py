@@ -107,6 +107,8 @@ class ModelConfig:
     """After attention and within the MLPs."""
     drop_path: float = 0.0
     """Stochastic depth at the encoder's last block; it rises from zero at the first."""
+    zero_init: bool = False
+    """Start the last layer of each attention, MLP and decoder at zero. The paper starts them at random."""
     norm_eps: float = 1e-6
     """LayerNorm's epsilon."""
     pool: Pool = "cls"
@@ -121,6 +123,8 @@ class DecoderConfig:
     """Decoder blocks."""
     heads: int = 16
     """Attention heads in each decoder block."""
+    locality: float = 0.0
+    """For crossmae: each head favours one neighbour of the patch to predict, by this many logits a patch of distance."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from mae.models.objectives import MaskedAutoencoder
 Model = TypeVar("Model", bound=Backbone)
 
 # The sizes that weights fix.
-DECODER_KEYS = tuple(f"objective.decoder.{name}" for name in ("width", "depth", "heads"))
+DECODER_KEYS = tuple(f"objective.decoder.{name}" for name in ("width", "depth", "heads", "locality"))
 # The machine that trained the weights is not the one that uses them.
 _FOR_USE = {
     "objective.predict_ratio": None,

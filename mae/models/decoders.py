@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mae.config.schema import Config
 from mae.models.encoder import Encoder
 from mae.models.masking import Mask
-from mae.models.position import position_table
+from mae.models.position import neighbour_distances, position_table
 from mae.models.transformer import Blocks, init_linear, learned_token, run_block
 
 
@@ -57,14 +57,19 @@ class CrossAttentionDecoder(nn.Module):
         self.norm = nn.LayerNorm(decoder.width, config.model.norm_eps)
         self.head = nn.Linear(decoder.width, patch_values)
         self.recomputes = config.train.activation_checkpointing
+        self.locality, self.heads, self.columns = decoder.locality, decoder.heads, config.grid[1]
         self.apply(init_linear)
 
     def forward(self, encoder: Encoder, patches: Tensor, mask: Mask, with_visible: bool) -> tuple[Tensor, Tensor]:
         layers = encoder(patches, mask.visible, each_layer=True)
         contexts = torch.tensordot(self.mix, layers, dims=1)  # [blocks, batch, known, encoder width]
-        tokens = self.mask_token + self.pos_embed[torch.cat(mask, dim=1) if with_visible else mask.hidden]
+        wanted = torch.cat(mask, dim=1) if with_visible else mask.hidden
+        tokens, bias = self.mask_token + self.pos_embed[wanted], None
+        if self.locality:  # else much of a short run goes on learning where to look
+            distances = neighbour_distances(wanted, mask.visible, self.columns, self.heads)
+            bias = -self.locality * F.pad(distances, (encoder.prefix, 0), value=1)
         for block, context in zip(self.blocks, contexts.unbind(), strict=True):
-            tokens = run_block(block, self.recomputes, tokens, context)
+            tokens = run_block(block, self.recomputes, tokens, context, bias)
         return layers[-1], self.head(self.norm(tokens))
 
     def flops(self, encoder: Encoder, visible: int, hidden: int) -> int:
@@ -84,11 +89,11 @@ class _CrossBlock(nn.Module):
         self.proj = nn.Linear(width, width)
         self.mlp = Mlp(width, 4 * width, drop=config.model.dropout)
 
-    def forward(self, tokens: Tensor, context: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, context: Tensor, bias: Tensor | None) -> Tensor:
         query = self.q(self.norm1(tokens)).unflatten(2, (self.heads, -1)).transpose(1, 2)
         pairs = self.kv(self.context_norm(context)).unflatten(2, (2, self.heads, -1))
         key, value = pairs.permute(2, 0, 3, 1, 4).unbind()  # each [batch, heads, known, width / heads]
-        tokens = tokens + self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        tokens = tokens + self.proj(F.scaled_dot_product_attention(query, key, value, bias).transpose(1, 2).flatten(2))
         return tokens + self.mlp(self.norm2(tokens))
 
 

@@ -43,7 +43,7 @@ class Blocks(nn.ModuleList):
         return len(self) * (24 * tokens * self.width**2 + 4 * tokens**2 * self.width) - 16 * first * self.width**2
 
 
-def run_block(block: nn.Module, recomputes: bool, *inputs: Tensor | int) -> Tensor:
+def run_block(block: nn.Module, recomputes: bool, *inputs: Tensor | int | None) -> Tensor:
     if not (recomputes and block.training):
         return block(*inputs)
     # ZeRO-3 releases a block's weights in between, which the check of shapes takes for a change.
@@ -58,3 +58,10 @@ def init_linear(module: nn.Module) -> None:
     if isinstance(module, nn.Linear):
         nn.init.xavier_uniform_(module.weight)
         nn.init.zeros_(module.bias)
+
+
+def zero_last_layers(model: nn.Module) -> None:
+    """Each block then starts as the identity, and the prediction as zero."""
+    for name, parameter in model.named_parameters():
+        if name.endswith((".proj.weight", ".fc2.weight", ".head.weight")):
+            nn.init.zeros_(parameter)
