@@ -10,6 +10,7 @@ if [ -d wheels ]; then
   python -m pip install --quiet --no-index --no-deps wheels/*.whl || exit
 fi
 status=0
-python -m pytest -m gpu 2>&1 | tee "$reports/tests.txt" || status=1
-python -m benchmarks throughput 2>&1 | tee "$reports/benchmark.md" || status=1
+export PYTHONUNBUFFERED=1
+python -m pytest -n 4 tests/engine/test_gpu.py 2>&1 | tee "$reports/tests.txt" || status=1
+python -m benchmarks decoding throughput 2>&1 | tee "$reports/benchmark.md" || status=1
 exit "$status"

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import rasterio
 import webdataset
 from PIL import Image
 
@@ -51,6 +50,8 @@ def files(bench: Bench) -> None:
 
 
 def windows(bench: Bench) -> None:
+    import rasterio  # the other benchmarks run without it
+
     costs = []
     for side in (1_000, 10_000):
         path = bench.scratch / f"scene-{side}.tif"

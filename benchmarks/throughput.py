@@ -5,7 +5,7 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from benchmarks.peer import Peer, peer_batches
 from benchmarks.scaling import StepCost, estimate_scaling
 from mae.config.keys import with_settings
 from mae.config.schema import Config
-from mae.data.workers import cores_per_rank
+from mae.data.delivery import default_workers
 from mae.engine.memory import peak_memory_gb
 from mae.engine.runtime import start_runtime
 from mae.engine.strategy import Replicated
@@ -49,8 +49,13 @@ def throughput(bench: Bench) -> None:
 
     # All compile at once, each in its own process. Then they are timed in turn.
     with multiprocessing.get_context("spawn").Manager() as manager, ThreadPoolExecutor(len(contenders)) as pool:
-        turn = partial(_turn, manager.Barrier(len(contenders), timeout=1800), manager.Lock())
+        all_ready = manager.Barrier(len(contenders))
+        turn = partial(_turn, all_ready, manager.Lock())
         jobs = {name: pool.submit(isolated, measure, sources, turn) for name, measure in contenders.items()}
+        for job in as_completed(jobs.values()):
+            if error := job.exception():
+                all_ready.abort()  # or the others would wait for it
+                raise error
         results: dict[str, Result] = {name: job.result() for name, job in jobs.items()}
 
     rows = [
@@ -125,6 +130,6 @@ def _peer(config: Config, compiled: bool, sources: list[str], turn: Turn) -> Res
     peer.step(same)
     with turn():
         alone = _step_alone(partial(peer.step, same), config)
-        counts = (cores_per_rank(), cores_per_rank() - 2) if ON_GPU else (0, 1)
+        counts = (default_workers(DEVICE), max(1, default_workers(DEVICE) - 2)) if ON_GPU else (0, 1)
         rate, workers = max((rate_from(sources[0], count), count) for count in counts)  # it gets the better
         return Result(*alone, [rate, *(rate_from(source, workers) for source in sources[1:])])

@@ -11,8 +11,9 @@ from typing import Annotated, Literal, cast, get_args
 
 import typer
 
-from mae.config.schema import TaskName
+from mae.config.schema import DataConfig, TaskName
 from mae.errors import RunError, require
+from mae.files import user_path
 from mae.redaction import redact_urls, with_variable_names
 
 app = typer.Typer(
@@ -30,6 +31,7 @@ WeightsName = Annotated[
     str,
     typer.Argument(metavar="WEIGHTS", help="A run folder, checkpoint, export, Hugging Face folder or name, or .pth."),
 ]
+_PATH_MISTAKES = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -70,7 +72,7 @@ def reconstruct(
     mask_ratio: Annotated[float | None, typer.Option(help="By default, that of training.")] = None,
 ) -> None:
     """Draw what the model makes of images with patches hidden."""
-    _require_new(out)
+    out = _new_file(out, ".png")
 
     from mae.recipes import using
 
@@ -89,7 +91,7 @@ def embed(
     pool: Annotated[Literal["cls", "mean"] | None, typer.Option(help="By default, the weights' own.")] = None,
 ) -> None:
     """Write every sample's features."""
-    _require_new(out)
+    out = _new_file(out, ".npz")
 
     from mae.recipes import using
 
@@ -106,7 +108,7 @@ def export(
     from mae.interop.export import export
     from mae.interop.opening import open_weights
 
-    print(*export(open_weights(weights), kind, out), f"Wrote {out}", sep="\n")
+    print(*export(open_weights(weights), kind, user_path(str(out))), f"Wrote {out}", sep="\n")
 
 
 @app.command()
@@ -118,11 +120,16 @@ def pack(
     quality: Annotated[int | None, typer.Option(min=1, max=100, help="Re-encode photographs as JPEG.")] = None,
 ) -> None:
     """Pack images into shuffled WebDataset shards. Their bytes are kept unless an option says otherwise."""
-    from mae.config.loader import load_config
     from mae.console import say
     from mae.data.pack import pack
 
-    packed = pack(folder, out_dir, max_side, quality, load_config("vit-b", overrides or []).data)
+    packed = pack(
+        folder,
+        user_path(str(out_dir)),
+        max_side,
+        quality,
+        _data_settings(overrides, "labels", "label_field", "group_bands"),
+    )
     for line in packed.left_out:
         say(f"Left out {line}")
     say(f"Packed {packed.samples:,} images into {packed.shards:,} shards in {out_dir}.")
@@ -131,14 +138,13 @@ def pack(
 @app.command()
 def index(data: DataName, overrides: Overrides = None) -> None:
     """Build the shard index now, rather than on first use."""
-    from mae.config.loader import load_config
     from mae.console import say
     from mae.data.dataset import open_dataset
     from mae.data.sources import find
     from mae.ranks import Ranks
 
     source = find(data)
-    samples = len(open_dataset(source, load_config("vit-b", overrides or []).data, Ranks()))
+    samples = len(open_dataset(source, _data_settings(overrides, "cache_dir", "cache_gb", "group_bands"), Ranks()))
     say(
         f"{samples:,} samples in {len(source.shards):,} shards."
         if source.shards
@@ -159,7 +165,7 @@ def inspect(
     from mae.console import messages_to_stderr, say
 
     settings = load_config(config, overrides or [])
-    _require_new(sheet)
+    sheet = sheet and _new_file(sheet, ".png")
 
     from mae.recipes import inspection
 
@@ -179,7 +185,7 @@ def download(
 
     from mae.data.cifar import download_cifar100
 
-    download_cifar100(out_dir)
+    download_cifar100(user_path(str(out_dir)))
     print(f"Use data.train={out_dir}/train data.val={out_dir}/test")
 
 
@@ -230,8 +236,19 @@ def run_training(source: str, overrides: list[str], task: TaskName | None) -> No
     train(config)
 
 
-def _require_new(path: Path | None) -> None:
-    require(not (path and path.exists()), f"{path} exists. Remove it, or choose another name.")
+def _new_file(path: Path, suffix: str) -> Path:
+    path = user_path(str(path))
+    require(not path.exists(), f"{path} exists. Remove it, or choose another name.")
+    require(path.suffix.lower() == suffix, f"{path} will be a {suffix} file, so its name must end in that.")
+    return path
+
+
+def _data_settings(overrides: list[str] | None, *used: str) -> DataConfig:
+    from mae.config.loader import load_config, parse_overrides
+
+    idle = parse_overrides(overrides or []).keys() - {f"data.{name}" for name in used}
+    require(not idle, f"This command does not use {', '.join(sorted(idle))}. It takes data.{', data.'.join(used)}.")
+    return load_config("vit-b", overrides or []).data
 
 
 def _run(commands: typer.Typer) -> None:
@@ -242,7 +259,7 @@ def _run(commands: typer.Typer) -> None:
         if int(os.environ.get("LOCAL_RANK", 0)):
             time.sleep(3)  # if the first rank fails in the same way, the launcher ends this one before it repeats it
         print(f"Error: {redact_urls(with_variable_names(str(error)))}", file=sys.stderr)
-        is_mistake = isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError)
+        is_mistake = isinstance(error, _PATH_MISTAKES)
         sys.exit(error.exit_status if isinstance(error, RunError) else 2 if is_mistake else 1)
     finally:
         gc.freeze()  # and so would exiting

@@ -43,10 +43,10 @@ def write_sealed(path: Path, content: bytes) -> None:
 
 
 def read_sealed(path: Path) -> bytes | None:
-    """None if the file is missing or damaged."""
+    """None if the file is missing, unreadable or damaged."""
     try:
         stored = path.read_bytes()
-    except FileNotFoundError:
+    except OSError:
         return None
     return stored[:-8] if stored[-8:] == _seal(stored[:-8]) else None
 

@@ -10,6 +10,7 @@ os.environ.update(
     WANDB__DISABLE_MACHINE_INFO="true",
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
+    no_proxy=",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])),
     OMP_NUM_THREADS="1",
 )
 os.environ.pop("WANDB_API_KEY", None)

@@ -75,6 +75,10 @@ def _check_masking(config: Config) -> None:
         f"objective.mask_ratio={objective.mask_ratio} leaves {config.visible_patches} of {config.patch_count} patches "
         "visible, but some must be visible and some hidden. Change it, or use a smaller model.patch_size.",
     )
+    require(
+        not objective.decoder.locality or objective.name == "crossmae",
+        f"objective.decoder.locality is for crossmae. Set it to 0 for {objective.name}.",
+    )
     if objective.predict_ratio is not None:
         require(objective.name != "simmim", "SimMIM predicts every hidden patch. Unset objective.predict_ratio.")
         require(

@@ -5,16 +5,17 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from mae.config.schema import Config
+from mae.errors import require
 from mae.redaction import redact
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{name}."))
-        else:
-            flat[f"{prefix}{name}"] = value
+        entries = flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+        for key in entries:
+            require(key not in flat, f"{key} is given twice.")
+        flat |= entries
     return flat
 
 

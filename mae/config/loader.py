@@ -1,29 +1,24 @@
 """Turn a preset or a YAML file, and key=value overrides, into a checked `Config`."""
 
-import difflib
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from mae.config.checks import check
-from mae.config.keys import flatten, public_settings, settings_of, with_settings
+from mae.config.keys import flatten, public_settings, with_settings
 from mae.config.schema import Config, TaskName
+from mae.config.values import converted, members
 from mae.errors import UserError, require
 from mae.files import user_path
 
 _HERE = Path(__file__).parent
 PRESETS = _HERE / "presets" if (_HERE / "presets").is_dir() else _HERE.parents[1] / "configs"  # wheel, else checkout
-_KEYS = list(settings_of(Config()))
-_BAND_LISTS = ("data.bands", "data.target_bands", "data.display_bands")
 _LENT = r"data\.(?!crop_scale|target_bands|mean|std|holdout)|model\.(?!drop|pool|init)|wandb\.(?!name)|train\.compile"
-_DISGUISE = "${", "$\0{"  # keeps OmegaConf from reading a user's text as its own syntax
 _LARGEST_FILE = 10**6
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 
@@ -38,12 +33,16 @@ def read_settings(source: str, overrides: Sequence[str] = (), task: TaskName | N
     settings, name = _read_with_bases(path, ()), path.stem
     if path.name == "config.yaml" and path.with_name("metrics.jsonl").exists():
         settings["run.dir"] = str(path.parent)  # a run folder that was moved or copied resumes where it now is
+    converted("task", settings.get("task", "pretrain"))
     if task and settings.get("task", "pretrain" if task == "pretrain" else None) != task:
         require(task != "pretrain", f"{source} is for `mae {settings.get('task')}`, not for pretraining.")
         if "task" in settings:  # another task's file lends only what it says of the data and the encoder
             settings, name = {key: value for key, value in settings.items() if re.match(_LENT, key)}, f"{name}-{task}"
         settings = _layered(_read_with_bases(PRESETS / f"{task}.yaml", ()), settings)
     settings = _layered(settings, parse_overrides(overrides))
+    require(
+        not task or settings.get("task", task) == task, f"task={settings.get('task')} does not go with `mae {task}`."
+    )
 
     chosen = settings.get("run.dir") or f"runs/{name}"
     require(isinstance(chosen, str) and "\0" not in chosen, f"run.dir cannot be {chosen!r}: it takes a folder's name.")
@@ -59,33 +58,10 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def from_settings(settings: Mapping[str, Any]) -> Config:
-    """A config from dotted keys. Each value is converted to the type that the schema gives its key."""
-    merged = OmegaConf.structured(Config)
-    for key, value in settings.items():
-        if key not in _KEYS:
-            raise UserError(f"Unknown setting {key}. Did you mean {_nearest_key(key)}?")
-        items = value if isinstance(value, list | tuple) else ()
-        require(all(isinstance(item, str | int | float) for item in items), f"{key} takes a flat list of values.")
-        require(value != "???", f"{key} is still the placeholder ???. Give it a value.")
-        require("\0" not in "".join(map(str, items or [value])), f"{key} holds a NUL character.")
-        is_one_side = key == "data.image_size" and isinstance(value, str | int)
-        tree = _replaced([value, value] if is_one_side else value, *_DISGUISE)
-        for name in reversed(key.split(".")):
-            tree = {name: tree}
-        try:
-            merged = OmegaConf.unsafe_merge(merged, tree)
-        except OmegaConfBaseException as error:
-            reason = _replaced(str(error).splitlines()[0], *_DISGUISE[::-1])
-            if "TupleConfig" in reason:
-                reason = "it takes a list of the right length, in square brackets"
-            raise UserError(f"{key} cannot be {value!r}: {reason}.") from None
-    config = cast(Config, OmegaConf.to_object(merged))
-    config = with_settings(
-        config, {key: _replaced(value, *_DISGUISE[::-1]) for key, value in settings_of(config).items()}
-    )
+    """A config from dotted keys."""
+    config = with_settings(Config(), {key: converted(key, value) for key, value in settings.items()})
     if config.data.nodata is not None and not math.isfinite(config.data.nodata):
         config = with_settings(config, {"data.nodata": None})  # such values are always nodata
-    config = with_settings(config, {key: _band_list(settings_of(config)[key]) for key in _BAND_LISTS})
     check(config)
     return config
 
@@ -141,7 +117,7 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     base = tree.pop("base", None)
     inherited = _read_with_bases(_locate(str(base), path.parent), (*children, path)) if base else {}
     # A group whose lines are all commented out reads as null.
-    own = {key: value for key, value in flatten(tree).items() if value is not None or not _members(key)}
+    own = {key: value for key, value in flatten(tree).items() if value is not None or not members(key)}
     return _layered(inherited, own)
 
 
@@ -168,26 +144,3 @@ def _parse(document: bytes | str, origin: str) -> Any:
         raise UserError(f"{origin} is nested too deeply.") from None
     except yaml.YAMLError:
         raise UserError(f"{origin} is not YAML text. Save it as UTF-8.") from None
-
-
-def _replaced(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_replaced(item, old, new) for item in value)
-    return value.replace(old, new) if isinstance(value, str) else value
-
-
-def _band_list(bands: tuple[int | str, ...] | None) -> tuple[int | str, ...] | None:
-    """The schema allows both numbers and names, so it has not told them apart."""
-    return bands and tuple(int(band) if str(band).isdecimal() else band for band in bands)
-
-
-def _members(group: str) -> list[str]:
-    return [key for key in _KEYS if key.startswith(f"{group}.")]
-
-
-def _nearest_key(key: str) -> str:
-    def last_name(dotted: str) -> str:
-        return dotted.rpartition(".")[2]
-
-    candidates: Iterable[str] = _members(key) or [known for known in _KEYS if last_name(known) == last_name(key)]
-    return difflib.get_close_matches(key, candidates or _KEYS, n=1, cutoff=0)[0]

@@ -83,6 +83,15 @@ class DataConfig:
         inputs = tuple(map(int, self.bands or ()))
         return inputs + tuple(int(band) for band in self.target_bands or () if int(band) not in inputs)
 
+    @property
+    def predicted_bands(self) -> tuple[int | str, ...]:
+        return self.target_bands or self.bands or ()
+
+    @property
+    def unit(self) -> int:
+        """The stored value that is 1 on the scale of `mean` and `std`."""
+        return 255 if self.dtype == "uint8" else 1
+
     def band_name(self, number: int | str) -> str:
         return self.band_names[int(number) - 1] if self.band_names else str(number)
 
@@ -124,7 +133,7 @@ class DecoderConfig:
     heads: int = 16
     """Attention heads in each decoder block."""
     locality: float = 0.0
-    """For crossmae: each head favours one neighbour of the patch to predict, by this many logits a patch of distance."""
+    """For crossmae: each head favours one side of the patch to predict, by this many logits a patch of distance."""
 
 
 @dataclass(frozen=True)

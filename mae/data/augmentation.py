@@ -18,8 +18,7 @@ from mae.errors import UserError
 class Augmentation:
     def __init__(self, config: Config) -> None:
         data, settings = config.data, config.finetune
-        unit = 255 if data.dtype == "uint8" else 1
-        self.mean, self.std = (unit * torch.tensor(values)[:, None, None] for values in (data.mean, data.std))
+        self.mean, self.std = (data.unit * torch.tensor(values)[:, None, None] for values in (data.mean, data.std))
         self.class_count = len(data.classes or ())
         self.erase = RandomErasing(settings.erasing, mode="pixel", device="cpu")
         self.mix = None

@@ -23,6 +23,7 @@ class ShardCache:
     def __init__(self, folder: str | None, limit_gb: float) -> None:
         self.is_default = folder is None
         self.folder = user_path(folder or f"{tempfile.gettempdir()}/mae-shards-{os.getuid()}")
+        require(not self.folder.is_file(), f"data.cache_dir={self.folder} is a file. Name a folder.")
         self.limit = int(limit_gb * 1e9)
 
     def path(self, key: str) -> Path:

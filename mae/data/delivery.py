@@ -31,8 +31,9 @@ def deliver(
     # A ring of canvases: one for each batch that workers may be building, and one that is being copied.
     slots = max(1, min(len(numbers), PREFETCH * workers + 1))
     memory = blank_canvas(slots * size, config)
-    for tensor in memory.values() if workers else ():
-        tensor.share_memory_()
+    if workers or device.type == "cuda":  # pinning too needs pages that hold nothing else
+        for tensor in memory.values():
+            tensor.share_memory_()
     ring = [{name: tensor[slot * size :][:size] for name, tensor in memory.items()} for slot in range(slots)]
 
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None

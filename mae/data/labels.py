@@ -58,6 +58,7 @@ def _folder_labels(folder: Folder, config: DataConfig) -> Iterable[str | None]:
     for guess in (folder.root / "metadata.csv", folder.root.parent / "labels.csv", folder.root.parent / "metadata.csv"):
         with suppress(FileNotFoundError, NoLabels):  # it may be about something else
             return table_labels(guess, folder.root, keys, config.label_field)
+    require(not config.label_field, f"data.label_field names a column, but no CSV file labels {folder.root}.")
     return [key.partition("/")[0] if "/" in key else None for key in keys]
 
 

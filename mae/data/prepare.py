@@ -70,6 +70,8 @@ def prepare_data(
     train = whole = replace(train, is_far=bool(config.window))  # by a saved setting, so that moved data splits alike
     config = ranks.from_first(lambda: describe_files(whole, config, trained))
     train, val = windowed(train, config, ranks), val and windowed(val, config, ranks)
+    if val and config.holdout:
+        say("data.val is set, so data.holdout is not used.")
     holdout = 0 if val else _holdout(train, config)
     if holdout:
         train, val = train.split(holdout)

@@ -51,7 +51,7 @@ class Raster(ABC):
         return mark_gaps(self._read(box), nodata)
 
     def overview(self, height: int, width: int, nodata: float | None = None) -> Tile:
-        """An even grid of the image's own values."""
+        """The image in small, to see where it is valid."""
         return picked(self.read(self.whole, nodata), centres(self.height, height), centres(self.width, width))
 
     def hides_a_band(self, box: Box) -> bool:

@@ -1,5 +1,6 @@
 """Open a shard wherever it is: a file, a URL through fsspec, or a `pipe:` command through webdataset."""
 
+import os
 import re
 import time
 from collections.abc import Callable
@@ -18,6 +19,8 @@ Result = TypeVar("Result")
 _RETRY_DELAYS = (0.25, 0.5, 1, 2, 4, 8)  # seconds
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified")
 
+os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # its gRPC client hangs in a forked worker
+
 
 def is_remote(location: str) -> bool:
     return bool(re.match(r"pipe:|\w+://", location))
@@ -29,8 +32,9 @@ def open_stream(location: str) -> AbstractContextManager[IO[bytes]]:
     if not is_remote(location):
         return Path(location).open("rb")
     filesystem, path = _filesystem(location)
-    # Over HTTP, one request streams the shard; many servers cannot serve ranges.
-    return filesystem.open(path, "rb", **({"block_size": 0} if _is_http(location) else {}))
+    # Over HTTP, one request streams the shard; many servers cannot serve ranges, and the hub counts requests.
+    is_streamed = _is_http(location) or location.startswith("hf://")
+    return filesystem.open(path, "rb", **({"block_size": 0} if is_streamed else {}))
 
 
 def identity(location: str) -> str:
@@ -73,8 +77,9 @@ def retrying(read: Callable[[], Result], location: str) -> Result:
         except Exception as error:  # each storage client has its own classes of error
             # fsspec reports every HTTP failure as a missing file, with the truth as its cause.
             cause = (error.__cause__ or error) if _is_http(location) else error
-            status, name = getattr(cause, "status", None), redact(location)
-            require(not isinstance(cause, FileNotFoundError) and status != 404, f"{name} does not exist.")
+            status, name = _http_status(cause), redact(location)
+            absence = "does not exist, or is private" if is_remote(location) else "does not exist"
+            require(not isinstance(cause, FileNotFoundError) and status != 404, f"{name} {absence}.")
             require(
                 not isinstance(cause, PermissionError) and status not in (401, 403),
                 f"Access to {name} is denied. Check its permissions, or your credentials.",
@@ -82,6 +87,14 @@ def retrying(read: Callable[[], Result], location: str) -> Result:
             if (delay := next(delays, None)) is None:
                 raise RunError(f"Could not read {name}: {_describe(cause, location)}.") from None
             time.sleep(delay)
+
+
+def _http_status(error: BaseException) -> int | None:
+    """As aiohttp, gcsfs or the hub's client gives it."""
+    if str(error).startswith("Forbidden"):
+        return 403
+    response = getattr(error, "response", None)
+    return getattr(error, "status", None) or getattr(error, "code", None) or getattr(response, "status_code", None)
 
 
 def _describe(error: BaseException, location: str) -> str:
@@ -100,8 +113,9 @@ def _filesystem(url: str) -> tuple[Any, str]:
             return fsspec.url_to_fs(url)
         from aiohttp import ClientTimeout
 
-        # By default a whole download must take under five minutes.
-        return fsspec.url_to_fs(url, client_kwargs={"timeout": ClientTimeout(sock_connect=30, sock_read=60)})
+        # By default a whole download must take under five minutes, proxies are ignored, and signed URLs are requoted.
+        client = {"timeout": ClientTimeout(sock_connect=30, sock_read=60), "trust_env": True}
+        return fsspec.url_to_fs(url, encoded="%" in url, client_kwargs=client | {"requote_redirect_url": False})
     except ImportError as error:
         raise UserError(f"Cannot open {redact(url)}: {error}. The `remote` extra has the clients.") from None
     except ValueError as error:

@@ -18,6 +18,7 @@ from mae.files import user_path
 from mae.redaction import HIDDEN, redact
 
 _SHARD_ENDINGS = (".tar", ".tar.gz", ".tgz")
+_RUN_OUTPUTS = ("checkpoints", "pictures", "wandb")  # of a run folder, and not data
 _MOST_SHARDS = 1_000_000
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
@@ -106,10 +107,10 @@ def _walk(root: str) -> Iterator[str]:
     visited = set()
     for folder, subfolders, files in os.walk(root, onerror=fail, followlinks=True):
         real = os.path.realpath(folder)
-        is_run_folder = "metrics.jsonl" in files and "config.yaml" in files  # its pictures are not data
-        if real in visited or is_run_folder:
+        if real in visited:
             subfolders.clear()
             continue
         visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not is_clutter(name))
+        outputs = _RUN_OUTPUTS if "metrics.jsonl" in files and "config.yaml" in files else ()
+        subfolders[:] = sorted(name for name in subfolders if not is_clutter(name) and name not in outputs)
         yield from (f"{folder}/{name}" for name in sorted(files) if not is_clutter(name))

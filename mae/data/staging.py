@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from mae.data.cache import ShardCache
 from mae.data.index import Summary, build_index
@@ -40,12 +40,11 @@ class ShardFile:
     def _chunks(self) -> Iterator[bytes]:
         with open_stream(self.location) as stream:
             head = stream.read(2)
+            whole: Any = io.BufferedReader(_Rewound(head, stream))  # fills each chunk, where a socket would not
             try:
                 if head == _GZIP_MAGIC:  # the content decides, since names lie
-                    yield from iter(partial(gzip.GzipFile(fileobj=_Rewound(head, stream)).read, _CHUNK), b"")
-                else:
-                    yield head
-                    yield from iter(partial(stream.read, _CHUNK), b"")
+                    whole = gzip.GzipFile(fileobj=whole)
+                yield from iter(partial(whole.read, _CHUNK), b"")
             except (EOFError, gzip.BadGzipFile, zlib.error) as error:
                 raise self._damaged(error) from None
 
@@ -61,8 +60,13 @@ class _Rewound(io.RawIOBase):
     def __init__(self, head: bytes, rest: IO[bytes]) -> None:
         self.head, self.rest = io.BytesIO(head), rest
 
-    def read(self, size: int = -1) -> bytes:
-        return self.head.read(size) or self.rest.read(size)
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.head.read(len(buffer)) or self.rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 def needs_staging(location: str) -> bool:

@@ -20,6 +20,11 @@ def with_statistics(dataset: Dataset, config: DataConfig) -> DataConfig:
     if config.mean is None or config.std is None:
         mean, std = _measure(dataset, config)
         config = replace(config, mean=config.mean or mean, std=config.std or std)
+    check_statistics(config)
+    return config
+
+
+def check_statistics(config: DataConfig) -> None:
     for name, values in (("data.mean", config.mean or ()), ("data.std", config.std or ())):
         bands = len(config.carried_bands)
         require(len(values) == bands, f"{name} has {len(values)} values for {bands} bands. Give one a band, or none.")
@@ -27,7 +32,6 @@ def with_statistics(dataset: Dataset, config: DataConfig) -> DataConfig:
             config.dtype != "uint8" or max(values) <= 1,
             f"{name}={list(values)} is too large: 8-bit images are on a scale of 0 to 1. Divide it by 255.",
         )
-    return config
 
 
 def _measure(dataset: Dataset, config: DataConfig) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -39,8 +43,9 @@ def _measure(dataset: Dataset, config: DataConfig) -> tuple[tuple[float, ...], t
                 parts.append(pixels[..., band].ravel() if valid is None else pixels[..., band][valid[..., band]])
     require(bands[0], f"No image has the data.file_bands={config.file_bands} and data.dtype={config.dtype} given.")
     require(any(part.size for parts in bands for part in parts), "The images hold nothing but nodata.")
-    unit = 255 if config.dtype == "uint8" else 1
-    means, stds = zip(*(_moments(np.concatenate(parts).astype(np.float64) / unit) for parts in bands), strict=True)
+    means, stds = zip(
+        *(_moments(np.concatenate(parts).astype(np.float64) / config.unit) for parts in bands), strict=True
+    )
     return means, stds
 
 

@@ -1,5 +1,6 @@
 """An ordered parallel map. Torch's loader provides the processes: they share tensors and exit with their parent."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -41,7 +42,9 @@ def in_workers(
             worker_init_fn=_ignore_stop_signals,
         )
         earlier = set(multiprocessing.active_children())
+        gc.freeze()  # a worker must not collect this process's garbage: freeing a CUDA tensor would abort it
         outcomes = iter(loader)
+        gc.unfreeze()
     processes = set(multiprocessing.active_children()) - earlier
     try:
         for outcome in outcomes:

@@ -17,7 +17,8 @@ from mae.files import digest, home_cache, read_sealed, write_sealed
 def reusing_compiled(config: Config, device: torch.device) -> Iterator[None]:
     """Around the first step. Torch checks each entry against the graph, so a stale one only costs the compiling."""
     # Never in the run folder: loading it runs code, and run folders are passed around.
-    key = digest(torch.__version__, str(device), config.task, config.model, config.objective, config.data.image_size)
+    shapes = config.data.image_size, config.data.carried_bands, config.train.micro_batch_size, config.train.precision
+    key = digest(torch.__version__, str(device), config.task, config.model, config.objective, shapes)
     path = home_cache() / "compiled" / key
     if kept := read_sealed(path):
         torch.compiler.load_cache_artifacts(kept)

@@ -24,7 +24,7 @@ def explaining_out_of_memory(micro_batch_size: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if "shared memory" in str(error):
+        if "shared memory" in str(error) and "out of resource" not in str(error):  # the latter is a GPU kernel's
             raise UserError("The loader ran out of shared memory. Enlarge /dev/shm, or lower data.workers.") from None
         if not _OUT_OF_MEMORY.search(str(error)):
             raise

@@ -15,6 +15,7 @@ from mae.config.keys import flatten
 from mae.config.loader import from_settings, load_config, to_yaml
 from mae.config.resume import require_same_run
 from mae.config.schema import Config
+from mae.console import say
 from mae.engine.checkpoint import Checkpoint, checkpoint_paths
 from mae.errors import UserError, require
 from mae.files import write_text
@@ -26,6 +27,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
+        self._original_config = self.path / "config.original.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.pictures = self.path / "pictures"
@@ -36,6 +38,10 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """A POSIX lock: it works over NFS, dies with this process, and is not inherited by loader workers."""
         require(not self.path.is_file(), f"run.dir={self.path} is a file. Name a folder.")
+        if not ((self.path / ".lock").exists() or checkpoint_paths(self.checkpoints)):  # no job has been here
+            ours = self.metrics, self.checkpoints, self.pictures, self._original_config
+            clashes = ", ".join(path.name for path in ours if path.exists())
+            require(not clashes, f"run.dir={self.path} is not a run's, but holds {clashes}. Name another folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         deadline = time.monotonic() + _LOCK_PATIENCE
         with (self.path / ".lock").open("w") as file:
@@ -75,7 +81,7 @@ class RunFolder:
         """Wind the folder back to the checkpoint, or to nothing. Returns the run's W&B id."""
         step, metrics_bytes = (checkpoint.state.step, checkpoint.state.metrics_bytes) if checkpoint else (0, 0)
         if self.config.exists() and not self.metrics.exists():
-            self.config.rename(self.config.with_suffix(".original.yaml"))  # the user's own file
+            say(f"Your {self.config.name} is kept as {self.config.rename(self._original_config)}.")
         with self.metrics.open("ab") as file:
             file.truncate(min(metrics_bytes, file.tell()))
         write_text(self.config, to_yaml(config))

@@ -98,6 +98,9 @@ class WandbMirror:
                 x_disable_meta=True,
                 disable_git=True,
                 save_code=False,
+                # Else a server that has gone away would keep this process from ever exiting.
+                finish_timeout=_UPLOAD_SECONDS if config.log_weights else _CLOSING_SECONDS,
+                finish_timeout_raises=True,
             ),
         )
         # W&B's own step may not go back, which ours does after a resume.

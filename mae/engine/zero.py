@@ -78,7 +78,11 @@ class Zero(Strategy):
             self.accumulate(blank, is_last=micro_step == self._accumulation)
         self.update(rate=0.0)
         for parameter, entry, value in self._saved_entries(optimizer_state):
-            if entry in _MOMENTS:
+            if entry in _MOMENTS and hasattr(parameter, "ds_id"):  # stage 3's setter of whole tensors forgets padding
+                ranks = self.runtime.ranks
+                shares = nn.functional.pad(value.flatten(), (0, -value.numel() % ranks.size)).chunk(ranks.size)
+                self._fragments.safe_set_local_optimizer_state(parameter, shares[ranks.rank], entry)
+            elif entry in _MOMENTS:
                 self._fragments.safe_set_full_optimizer_state(parameter, value, entry)
             else:
                 for state in self.optimizer.state.values():  # one step count for each flat partition

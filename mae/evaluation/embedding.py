@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from mae.console import with_progress
+from mae.errors import require
 from mae.evaluation.held_out import HeldOut
 from mae.files import replacing
 from mae.models.backbone import Backbone
@@ -26,13 +27,9 @@ def write_embeddings(model: Backbone, samples: HeldOut, out: Path) -> int:
     ):
         for number, batch in enumerate(with_progress(samples.batches(), "Embedding", split.accumulation)):
             is_kept = batch.weights.cpu().numpy() > 0
-            features.write(
-                model.features(batch.inputs["images"], batch.inputs.get("valid"))
-                .float()
-                .cpu()
-                .numpy()[is_kept]
-                .tobytes()
-            )
+            values = model.features(batch.inputs["images"], batch.inputs.get("valid")).float().cpu().numpy()[is_kept]
+            require(np.isfinite(values).all(), "Some features are not finite. Check the weights and data.std.")
+            features.write(values.tobytes())
             for key in map(dataset.key, *dataset.locate(split.micro_slots(number)[0][is_kept])):
                 print(json.dumps(key), file=keys)
                 count, longest = count + 1, max(longest, len(key))

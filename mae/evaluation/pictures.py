@@ -51,6 +51,6 @@ def caption(model: MaskedAutoencoder, subject: str) -> str:
 
 def draw(panels: Panels, text: str, config: DataConfig) -> Image.Image:
     inputs = config.bands or ()
-    targets = config.target_bands or inputs
+    targets = config.predicted_bands
     columns = [to_rgb(panel, inputs if panel is panels.visible else targets, config) for panel in panels]
     return grid(columns, _TITLES, text + band_note(targets, config))

@@ -32,7 +32,7 @@ def adapt(model: nn.Module, config: Config, weights: Weights) -> list[str]:
         tensors["encoder.patch_embed.weight"] = (kernel @ mix * len(mix) / mix.shape[1]).flatten(1)  # the same total
         notes.append(f"Adapted the patch embedding: {note}")
     if "decoder" in parts:
-        mix, note = _band_mix(old.data, _targets(old.data), config.data, _targets(config.data))
+        mix, note = _band_mix(old.data, old.data.predicted_bands, config.data, config.data.predicted_bands)
         for name in ("decoder.head.weight", "decoder.head.bias") if note else ():
             by_band = tensors[name].unflatten(0, (-1, len(mix)))  # [pixels, bands, ...]
             tensors[name] = torch.einsum("pb...,bn->pn...", by_band, mix).flatten(0, 1)
@@ -50,10 +50,6 @@ def adapt(model: nn.Module, config: Config, weights: Weights) -> list[str]:
 
     model.load_state_dict(tensors, strict=False)
     return notes
-
-
-def _targets(config: DataConfig) -> Sequence[int | str]:
-    return config.target_bands or config.bands or ()
 
 
 def _band_mix(

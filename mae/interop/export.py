@@ -35,8 +35,10 @@ _PRIVATE = (
 def export(weights: Weights, kind: str, out: Path) -> list[str]:
     """Returns what the format could not hold."""
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists. Choose a new folder.")
+    out = out.resolve()
+    require(out != Path.cwd(), "The working folder cannot become the export. Name a new folder.")
     config = with_settings(weights.config, dict.fromkeys(_PRIVATE))
-    scratch = out.absolute().with_name(f".{out.name}.partial")
+    scratch = out.with_name(f".{out.name}.partial")
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:

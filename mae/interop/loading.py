@@ -1,5 +1,6 @@
 """From WEIGHTS and overrides to a model that is ready to use."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -9,6 +10,7 @@ import torch
 from mae.config.keys import settings_of, with_settings
 from mae.config.loader import from_settings, parse_overrides
 from mae.config.schema import Config
+from mae.data.statistics import check_statistics
 from mae.data.survey import with_band_numbers
 from mae.errors import UserError, require
 from mae.interop.adapting import adapt
@@ -29,6 +31,10 @@ _FOR_USE = {
     "data.cache_dir": None,
     "data.labels": None,
 }
+_USED = (
+    r"data\.(?!train|val|holdout|fraction|crop_scale|flip|turns|lanes|window$)|model\.(?!init)|objective\.|probe\."
+    r"|train\.(precision|micro_batch_size|activation_checkpointing)"
+)
 
 
 def encoder_keys(origin: str) -> tuple[str, ...]:
@@ -42,11 +48,14 @@ def load_model(name: str, overrides: Sequence[str], build: Callable[[Config], Mo
     fixed = given.keys() & {"task", "objective.name", *encoder_keys(weights.origin), *DECODER_KEYS}
     require(not fixed, f"The weights fix {', '.join(sorted(fixed))}.")
     config = from_settings(settings_of(weights.config) | _FOR_USE | given)
+    idle = [key for key in given if not re.match(_USED, key)]
+    require(not idle, f"{', '.join(idle)} is for training, and would change nothing here.")
     config = with_settings(config, {"data": with_band_numbers(config.data)})
     require(
-        len(config.data.mean or ()) == len(config.data.carried_bands) == len(weights.config.data.carried_bands),
+        len(config.data.carried_bands) == len(weights.config.data.carried_bands),
         f"These weights take {len(weights.config.data.carried_bands)} bands, each with a mean and a deviation.",
     )
+    check_statistics(config.data)
     with torch.random.fork_rng(devices=[]):
         model = build(config)
     if isinstance(model, MaskedAutoencoder):

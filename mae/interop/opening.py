@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 
 from mae.console import say
-from mae.engine.checkpoint import STATE_FILE, Checkpoint, Damaged, newest_intact, open_checkpoint
+from mae.engine.checkpoint import STATE_FILE, Checkpoint, Damaged, checkpoint_paths, newest_intact, open_checkpoint
 from mae.engine.run_folder import RunFolder, saved_config
 from mae.errors import UserError, require
 from mae.files import user_path
@@ -18,22 +18,31 @@ from mae.interop.weights import Weights
 from mae.models.backbone import Backbone
 from mae.models.objectives import MaskedAutoencoder
 
+_RECORDS = (STATE_FILE, "config.json")
 _HEADS = ("head.", "classifier.", "vit.pooler.", "pooler.")
 
 
 def open_weights(name: str) -> Weights:
     path = user_path(name).absolute()
-    if path.suffix in (".safetensors", ".bin") and any(
-        path.with_name(each).exists() for each in (STATE_FILE, "config.json")
-    ):
+    is_in_model = path.suffix in (".safetensors", ".bin") and any(path.with_name(each).exists() for each in _RECORDS)
+    is_in_run = path.name in ("checkpoints", "config.yaml") and _is_run(path.parent)
+    if path.exists() and (is_in_model or is_in_run):
         path = path.parent  # which knows its settings
-    if (path / STATE_FILE).exists() or (RunFolder(path).metrics.exists() and not (path / "config.json").exists()):
+    if (path / STATE_FILE).exists() or _is_run(path):
         checkpoint = _checkpoint(path)
         return Weights(saved_config(checkpoint), checkpoint.tensors("model"), str(checkpoint.path))
     try:
         return _checked(_foreign(name, path))
     except (SafetensorError, json.JSONDecodeError, KeyError) as error:
         raise UserError(f"{name} is damaged or incomplete: {error}.") from None
+
+
+def _is_run(path: Path) -> bool:
+    """Other trainers leave a metrics.jsonl too, beside their config.json."""
+    folder = RunFolder(path)
+    return bool(checkpoint_paths(folder.checkpoints)) or (
+        folder.metrics.exists() and not (path / "config.json").exists()
+    )
 
 
 def _checkpoint(path: Path) -> Checkpoint:
@@ -54,13 +63,14 @@ def _foreign(name: str, path: Path) -> Weights:
     folder, origin = (path, str(path)) if path.is_dir() else (_download(name), name)
     require((folder / "config.json").exists(), f"{name} is not a run folder, a checkpoint or a model's folder.")
     described = json.loads((folder / "config.json").read_bytes())
+    require(isinstance(described, dict), f"{name} has a config.json that does not describe a model.")
     return read_timm(folder, origin) if "architecture" in described else read_hugging_face(folder, described, origin)
 
 
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(name).parent.exists()
+    is_hub_name = re.fullmatch(r"(?!runs/)\w[\w.-]*/\w[\w.-]*", name) and not Path(name).parent.exists()
     require(is_hub_name, f"There are no weights at {name}. Check the path.")
     try:
         folder = Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))

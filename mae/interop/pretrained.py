@@ -84,7 +84,7 @@ def _cropped(raster: Raster, data: DataConfig) -> Tensor:
     pixels, valid = evaluation_view(raster, None, data)
     if valid is None and pixels.dtype == torch.uint8:
         return pixels
-    pixels = pixels.float() / (255 if data.dtype == "uint8" else 1)
+    pixels = pixels.float() / data.unit
     return pixels if valid is None else pixels.where(valid, torch.nan)
 
 

@@ -51,9 +51,12 @@ def read_timm(folder: Path, origin: str) -> Weights:
 def read_paper_file(path: Path) -> Weights:
     content: Any = load_file(path) if path.suffix == ".safetensors" else load_tensors(path)
     require(isinstance(content, dict), f"{path} holds no weights.")
-    tensors, arguments = content.get("model", content.get("state_dict", content)), content.get("args")
+    tensors = next(
+        part for part in (content.get("model"), content.get("state_dict"), content) if isinstance(part, dict)
+    )
+    arguments = content.get("args")
     shapes: dict[str, Any] = {
-        name.removeprefix("module."): getattr(tensor, "shape", ()) for name, tensor in tensors.items()
+        str(name).removeprefix("module."): getattr(tensor, "shape", ()) for name, tensor in tensors.items()
     }
     if not shapes.keys() >= {"pos_embed", "patch_embed.proj.weight"}:
         raise UserError(f"{path} is not a ViT of the paper's code. For other weights, name their folder.")

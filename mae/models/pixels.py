@@ -18,10 +18,9 @@ class Bands(nn.Module):
 
     def __init__(self, config: DataConfig) -> None:
         super().__init__()
-        unit = 255 if config.dtype == "uint8" else 1
-        self.register_buffer("mean", unit * torch.tensor(config.mean).view(1, -1, 1, 1), persistent=False)
-        self.register_buffer("std", unit * torch.tensor(config.std).view(1, -1, 1, 1), persistent=False)
-        inputs, targets = config.bands or (), config.target_bands or config.bands or ()
+        self.register_buffer("mean", config.unit * torch.tensor(config.mean).view(1, -1, 1, 1), persistent=False)
+        self.register_buffer("std", config.unit * torch.tensor(config.std).view(1, -1, 1, 1), persistent=False)
+        inputs, targets = config.bands or (), config.predicted_bands
         self.input_count, self.target_count = len(inputs), len(targets)
         self.target_names = [config.band_name(band) for band in targets]
         self.are_the_same = targets == inputs

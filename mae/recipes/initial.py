@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mae.config.keys import settings_of
-from mae.config.loader import from_settings, load_config
+from mae.config.loader import converted, from_settings, load_config
 from mae.config.schema import Config
 from mae.console import say
 from mae.engine.checkpoint import Checkpoint, checkpoint_paths
@@ -38,7 +38,7 @@ def config_from_weights(settings: Mapping[str, Any]) -> Config:
     keeps_decoder = has_decoder and settings.get("objective.name", "mae") == trained.objective.name
     fixed = {key: theirs[key] for key in encoder_keys(origin) + DECODER_KEYS * keeps_decoder}
     if overruled := [
-        f"{key}={value}" for key, value in fixed.items() if str(settings.get(key, value)).lower() != str(value).lower()
+        f"{key}={value}" for key, value in fixed.items() if key in settings and converted(key, settings[key]) != value
     ]:
         say(f"The weights set {', '.join(overruled)}.")
     return from_settings({key: theirs[key] for key in _DEFAULTS} | dict(settings) | fixed | {"model.init": origin})
@@ -50,7 +50,7 @@ def load_initial(config: Config, checkpoint: Checkpoint | None, weights: Weights
     elif weights:
         say("\n".join([f"Starting from {weights.origin}.", *adapt(task, config, weights)]))
     elif config.task != "pretrain":
-        say("model.init is not set, so the encoder is random.")
+        say("The encoder is random. To start from weights, give model.init on the command line.")
 
 
 def _names(name: str, origin: str) -> bool:

@@ -15,6 +15,7 @@ from mae.data.loader import EvaluationLoader
 from mae.data.prepare import labelled
 from mae.data.sources import Source, find
 from mae.data.survey import describe_files
+from mae.engine.memory import explaining_out_of_memory
 from mae.engine.precision import autocast, best_precision
 from mae.errors import require
 from mae.evaluation import pictures
@@ -53,6 +54,7 @@ def embed(weights: str, data: str, out: Path, overrides: Sequence[str] = (), poo
 
 
 def reconstruct(weights: str, images: Sequence[str], out: Path, overrides: Sequence[str] = ()) -> None:
+    require(images, "Name at least one image.")
     sources = [find(image) for image in images]
     source = Source(*([file for part in parts for file in part] for parts in zip(*sources, strict=True)))
     require(not all(source), "Give images or shards, not both.")
@@ -107,5 +109,5 @@ def _running(model: Backbone, config: Config) -> Iterator[torch.device]:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     precision = best_precision(device) if config.train.precision == "auto" else config.train.precision
     model.to(device)
-    with torch.no_grad(), autocast(device, precision):
+    with torch.no_grad(), autocast(device, precision), explaining_out_of_memory(config.train.micro_batch_size):
         yield device

@@ -47,7 +47,8 @@ def test_zero_trains_in_mixed_precision(shards, ddp, tmp_path, stage, precision)
 
 def test_zero_skips_non_finite_steps_and_resumes_bitwise(tmp_path):
     images = poisoned_folder(tmp_path / "images")
-    settings = [*POISONED, *OBJECTIVES["crossmae"], "model.positions=learned"]
+    odd = "objective.decoder.depth=1"  # its mix of layers then has three values, which two ranks cannot share evenly
+    settings = [*POISONED, *OBJECTIVES["crossmae"], "model.positions=learned", odd]
     run = Run(tmp_path / "zero", images, *settings, "checkpoint.keep=9").launch(launcher=zero(3))
     assert_same_curve(run, Run(tmp_path / "plain", images, *settings).here())
     assert_identical(run.copy_to(tmp_path / "again").rewind_to(10).launch(launcher=zero(3)), run)

@@ -76,3 +76,11 @@ def test_bad_file_is_named(text, message, tmp_path):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_config(str(tmp_path / "a.yaml"))
+
+
+def test_whole_numbers_as_people_write_them():
+    assert [load_config("demo", [f"train.steps={text}"]).train.steps for text in ("1e5", "1.5e3", "10_000")] == [
+        100_000,
+        1500,
+        10_000,
+    ]

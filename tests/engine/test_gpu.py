@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from mae.data import delivery
 from mae.engine.runtime import start_runtime
 from mae.engine.strategy import Replicated
 from mae.models.masking import mask_noise
@@ -9,7 +10,12 @@ from tests.support import DDP, OBJECTIVES, Run, assert_identical, assert_same_cu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-FAST = [*OBJECTIVES["crossmae"], "optim.name=muon"]
+FAST = [*OBJECTIVES["crossmae-local"], "model.zero_init=true", "optim.name=muon"]
+
+
+@pytest.fixture(autouse=True)
+def default_kernels():
+    torch.use_deterministic_algorithms(False)
 
 
 def test_masks_equal_the_cpus():
@@ -19,7 +25,7 @@ def test_masks_equal_the_cpus():
 
 @pytest.mark.parametrize(
     ("precision", "tolerance", "recipe"),
-    [("fp32", 1e-3, []), ("bf16", 0.03, []), ("fp16", 0.03, []), ("bf16", 0.05, FAST)],
+    [("fp32", 1e-3, []), ("bf16", 0.015, []), ("fp16", 0.005, []), ("bf16", 0.015, FAST)],
 )
 def test_compiled_run_follows_the_cpu_and_resumes_bitwise(shards, tmp_path, precision, tolerance, recipe):
     settings = [
@@ -51,6 +57,17 @@ def test_a_step_never_waits_for_the_device(shards, precision, recipe):
     assert norm.is_cuda
 
 
+def test_local_decoder_compiles_to_the_eager_gradients_at_196_patches(shards):
+    sizes = ["data.image_size=56", "objective.decoder.width=128", *OBJECTIVES["crossmae-local"]]
+    model = MaskedAutoencoder(prepared(shards, *sizes)[1]).cuda()
+    inputs, gradients = loader(shards, *sizes).build(0).to(torch.device("cuda")).inputs, []
+    for forward in (model, torch.compile(model, fullgraph=True)):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = forward(**inputs).loss
+        gradients.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))]))
+    assert (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()
+
+
 def test_a_restart_on_another_node_compiles_nothing(shards, tmp_path):
     run, outputs = Run(tmp_path, shards, "train.compile=true", "train.precision=bf16", "run.max_minutes=1e-6"), []
     for node in ("first", "second"):
@@ -60,12 +77,19 @@ def test_a_restart_on_another_node_compiles_nothing(shards, tmp_path):
     assert ["fx graph cache miss" in output for output in outputs] == [True, False]
 
 
-def test_batches_arrive_whole_while_the_device_is_busy(shards):
+@pytest.mark.parametrize(("computing", "copying"), [(20_000_000, 0), (0, 60_000_000)])
+def test_batches_arrive_whole_whichever_stream_is_behind(shards, monkeypatch, computing, copying):
+    def late(tensors, stream, upload=delivery._uploaded):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(copying)
+        return upload(tensors, stream)
+
+    monkeypatch.setattr(delivery, "_uploaded", late)
     source = loader(shards, "data.workers=2")
     source.device = torch.device("cuda")
     copies = []
     for batch in source.batches(0, 40):
-        torch.cuda._sleep(20_000_000)  # the workers and the copies run far ahead
+        torch.cuda._sleep(computing)
         copies.append(batch.inputs["images"].clone())
     assert all(torch.equal(copy.cpu(), source.build(number).inputs["images"]) for number, copy in enumerate(copies))
 
