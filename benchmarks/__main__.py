@@ -22,18 +22,24 @@ _OTHERS = (commands, overhead, resume, save, billion, files, windows, downstream
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in _HEADLINE + _OTHERS}
 
 
-def main() -> None:
+def parser() -> argparse.ArgumentParser:
+    def known(name: str) -> str:
+        if name not in BENCHMARKS:
+            raise argparse.ArgumentTypeError(f"there is no benchmark named {name}")
+        return name
+
     parser = argparse.ArgumentParser("python -m benchmarks", description="Measure mae beside its peers.")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; by default all")
+    parser.add_argument("names", nargs="*", type=known, help=f"of {', '.join(BENCHMARKS)}; by default all")
     parser.add_argument("--photos", type=Path, default=SHARED_DATA / "photos", help="a folder of JPEGs")
     parser.add_argument("--labelled", type=Path, default=SHARED_DATA / "cifar100", help="train-* and test-* shards")
     parser.add_argument("--seeds", type=int, default=3, help="for quality and accuracy")
     parser.add_argument("--keep", type=Path, help="a folder for the runs of quality and accuracy, which reuse them")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for both sides")
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(BENCHMARKS):
-        parser.error(f"there is no benchmark named {', '.join(unknown)}")
+    return parser
 
+
+def main() -> None:
+    options = parser().parse_args()
     print(f"{torch.cuda.get_device_name() if ON_GPU else 'CPU'}, {cores_per_rank()} cores, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(MAE_CACHE=f"{scratch}/cache", WANDB_ERROR_REPORTING="false")

@@ -23,19 +23,18 @@ from torchvision import transforms
 from mae.batch import BatchSplit
 from mae.config.loader import load_config
 from mae.config.schema import Config
+from mae.engine.optim import learning_rate
 from mae.engine.precision import autocast
 from mae.interop.weights import IMAGENET_MEAN, IMAGENET_STD
 from mae.models.position import position_table
 from mae.task import decay_groups
 
-_DECAY_SHARE = 0.6  # the rate falls in a line over this last share of the run
-
 
 class Peer:
     def __init__(self, config: Config, device: torch.device, *, compiled: bool) -> None:
         self.model, self.device, self.precision = peer_model(config).to(device).train(), device, config.train.precision
-        rate, groups = config.optim.base_lr * config.train.batch_size / 256, decay_groups(self.model, 0.05)
-        self.optimizer = torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)
+        groups = decay_groups(self.model, config.optim.weight_decay)
+        self.optimizer = torch.optim.AdamW(groups, 1e-4, config.optim.betas, fused=True)
         self._forward = torch.compile(self.model) if compiled else self.model
         self.accumulation = _split(config).accumulation
 
@@ -74,16 +73,14 @@ def pretrain(config: Config) -> None:
     device, steps = torch.device("cuda" if torch.cuda.is_available() else "cpu"), config.train.steps or 0
     peer, folder = Peer(config, device, compiled=config.train.compile), Path(str(config.run.dir))
     batches = peer_batches(config, config.data.workers or 0, shuffle=5000, pin_memory=device.type == "cuda")
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        peer.optimizer, lambda step: min((step + 1) / config.optim.warmup, steps, (steps - step) / _DECAY_SHARE) / steps
-    )
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "metrics.jsonl").open("w", buffering=1) as metrics:
         for first in range(0, steps, config.run.log_every):
             start, losses = time.perf_counter(), []
-            for _ in range(min(config.run.log_every, steps - first)):
+            for step in range(first, min(first + config.run.log_every, steps)):
+                for group in peer.optimizer.param_groups:
+                    group["lr"] = learning_rate(step, config)
                 losses.append(peer.step(batches))
-                schedule.step()
             row = {"step": first + len(losses), "train/loss": torch.stack(losses).mean().item()}
             row["perf/images_per_s"] = len(losses) * config.train.batch_size / (time.perf_counter() - start)
             print(json.dumps(row), file=metrics)

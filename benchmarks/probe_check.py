@@ -22,7 +22,7 @@ from mae.recipes.using import embed
 
 def features_and_labels(weights: str, data: str) -> tuple[np.ndarray, np.ndarray]:
     with tempfile.TemporaryDirectory() as scratch:
-        embed(weights, data, Path(scratch, "features.npz"), pool="mean")
+        embed(weights, data, Path(scratch, "features.npz"), ["data.eval_crop=1"], pool="mean")
         features = np.load(Path(scratch, "features.npz"))["features"]
     return features, read_labels(open_dataset(find(data), DataConfig(), Ranks()).store, DataConfig()).codes
 

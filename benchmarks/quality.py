@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
@@ -24,16 +25,16 @@ from mae.interop.weights import IMAGENET_MEAN, IMAGENET_STD
 _WORKERS = f"data.workers={8 if ON_GPU else 0}"  # on a CPU, each side has one core
 _COMMON = [f"train.precision={best_precision(DEVICE)}", "train.compile=false", "wandb.mode=disabled", _WORKERS]
 _STATISTICS = [f"data.mean={list(IMAGENET_MEAN)}", f"data.std={list(IMAGENET_STD)}"]  # the target depends on them
-_SIDES = {
-    "peer": ["benchmarks.peer", "cifar100", "objective.norm_pix=true", "train.steps=7500", "optim.base_lr=8e-3"],
-    "mae": ["mae", "pretrain", "cifar100-fast", "train.steps=600", "data.holdout=0", "run.log_every=10"],
-}
-_DOWNSTREAM = {
-    "probe": "data.fraction=0.25 data.crop_scale=[1,1] data.flip=false train.batch_size=128 train.epochs=3"
-    " optim.base_lr=1 model.pool=mean",
-    "finetune": "data.fraction=0.1 data.crop_scale=[0.6,1] train.batch_size=64 train.epochs=6 optim.base_lr=8e-3"
-    " finetune.mixup=0 finetune.cutmix=0 finetune.rand_augment=null",
-}
+_PEER = "benchmarks.peer cifar100 objective.norm_pix=true optim.base_lr=8e-3 optim.cooldown=0.6"
+_OURS = "mae pretrain cifar100-fast data.holdout=0 run.log_every=10"
+_FINETUNE = """mae finetune finetune data.fraction=0.1 data.crop_scale=[0.6,1] data.eval_crop=1 train.batch_size=64
+    train.epochs=4 optim.base_lr=8e-3 finetune.mixup=0 finetune.cutmix=0 finetune.rand_augment=null"""
+
+
+class Side(NamedTuple):
+    name: str
+    command: str
+    steps: int
 
 
 class Outcome(NamedTuple):
@@ -42,35 +43,43 @@ class Outcome(NamedTuple):
     loss: float
 
 
-def quality(bench: Bench) -> None:
-    runs = {side: [_pretrained(bench, side, seed) for seed in range(bench.seeds)] for side in _SIDES}
-    columns = [[getattr(run, name) for run in runs[side]] for name in ("loss", "seconds") for side in _SIDES]
-    rows = [*zip(range(bench.seeds), *columns, strict=True), ("Mean", *map(mean, columns))]
-    table(
-        "Held-out loss, and the time of the whole command",
-        ["Seed", "Peer, loss", "mae, loss", "Peer, s", "mae, s", "Sooner"],
-        [(seed, f"{peer:.4f}", f"{ours:.4f}", slow, fast, slow / fast) for seed, peer, ours, slow, fast in rows],
-    )
+_SIDES = Side("peer", _PEER, 7500), Side("short", _OURS, 300), Side("long", _OURS, 600)
+
+
+def quality(bench: Bench, sides: Sequence[Side] = _SIDES) -> None:
+    runs = {side: [_pretrained(bench, side, seed) for seed in range(bench.seeds)] for side in sides}
+    seconds = {side: mean(run.seconds for run in runs[side]) for side in sides}
+    rows = [
+        (
+            f"{side.name}, {side.steps:,} steps",
+            ", ".join(f"{run.loss:.4f}" for run in runs[side]),
+            ", ".join(f"{run.seconds:.0f}" for run in runs[side]),
+            seconds[sides[0]] / seconds[side],
+        )
+        for side in sides
+    ]
+    table("For each seed", ["", "Held-out loss", "Seconds for the whole command", "Sooner"], rows)
     _plot(runs, bench.scratch / "time-to-quality.png")
 
 
-def accuracy(bench: Bench) -> None:
+def accuracy(bench: Bench, sides: Sequence[Side] = _SIDES) -> None:
     """What the encoders of `quality` are worth."""
-    rows = [
-        (seed, *(_top1(bench, task, _pretrained(bench, side, seed).folder) for task in _DOWNSTREAM for side in _SIDES))
-        for seed in range(bench.seeds)
-    ]
-    header = ["Seed", *(f"{side}, {task}" for task in _DOWNSTREAM for side in _SIDES)]
-    table("Top-1, percent", header, [*rows, ("Mean", *map(mean, list(zip(*rows, strict=True))[1:]))])
+
+    def cell(side: Side, top1: Callable[[Bench, Path], float]) -> str:
+        scores = [100 * top1(bench, _pretrained(bench, side, seed).folder) for seed in range(bench.seeds)]
+        return f"{mean(scores):.1f} ({', '.join(f'{score:.1f}' for score in scores)})"
+
+    rows = [(side.name, cell(side, _linear_top1), cell(side, _finetuned_top1)) for side in sides]
+    table("Top-1 in percent: the mean, and each seed", ["", "Linear", "Fine-tuned"], rows)
 
 
 def elsewhere(bench: Bench) -> None:
-    """The same settings, for one seed, on work that they were not chosen on."""
+    """The same settings on work that they were not chosen on, for one seed and a third of the steps."""
     deeper = replace(bench, scratch=bench.scratch / "deeper", overrides=["model.depth=4", *bench.overrides])
     photos = replace(bench, scratch=bench.scratch / "photos", labelled=_tiles_of_photos(bench))
     for name, other in {"An encoder of four blocks": deeper, "Tiles of photographs": photos}.items():
         print(f"\n{name}")
-        quality(replace(other, seeds=1))
+        quality(replace(other, seeds=1), [side._replace(steps=side.steps // 3) for side in _SIDES])
 
 
 def _tiles_of_photos(bench: Bench) -> Path:
@@ -94,8 +103,8 @@ def _tiles_of_photos(bench: Bench) -> Path:
     return folder
 
 
-def _pretrained(bench: Bench, side: str, seed: int) -> Outcome:
-    folder = bench.scratch / f"{side}-{seed}"
+def _pretrained(bench: Bench, side: Side, seed: int) -> Outcome:
+    folder = bench.scratch / f"{side.name}-{seed}"
     seconds, scores = folder / "seconds", folder / "scores.json"
     if not seconds.exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -103,7 +112,7 @@ def _pretrained(bench: Bench, side: str, seed: int) -> Outcome:
         # With empty caches, so that unpacking and indexing count.
         settings += [f"data.train={bench.labelled}/train-*", f"data.cache_dir={folder}/cache", *bench.overrides]
         start = time.perf_counter()
-        _python(*_SIDES[side], *settings, MAE_CACHE=f"{folder}/cache")
+        _python(*side.command.split(), f"train.steps={side.steps}", *settings, MAE_CACHE=f"{folder}/cache")
         seconds.write_text(str(time.perf_counter() - start))
         shutil.rmtree(folder / "cache", ignore_errors=True)
     if not scores.exists():
@@ -111,12 +120,21 @@ def _pretrained(bench: Bench, side: str, seed: int) -> Outcome:
     return Outcome(folder, float(seconds.read_text()), json.loads(scores.read_text())["val/loss"])
 
 
-def _top1(bench: Bench, task: str, weights: Path) -> float:
-    folder = weights.with_name(f"{weights.name}-{task}")
-    data = [f"data.train={bench.labelled}/train-*", f"data.val={bench.labelled}/test-*", "data.eval_crop=1"]
-    settings = [*_COMMON, *_STATISTICS, *data, *_DOWNSTREAM[task].split(), "run.eval_every=0", "probe.knn_samples=100"]
-    _python("mae", task, task, f"model.init={weights}", f"run.dir={folder}", *settings)
-    return 100 * logged(folder, "val/top1")[-1]
+def _linear_top1(bench: Bench, weights: Path) -> float:
+    """scikit-learn's, on the first two shards."""
+    score = weights / "linear-top1"
+    if not score.exists():
+        train = "::".join(map(str, sorted(bench.labelled.glob("train-*"))[:2]))
+        score.write_text(_python("benchmarks.probe_check", weights, train, f"{bench.labelled}/test-*").split()[-1])
+    return float(score.read_text())
+
+
+def _finetuned_top1(bench: Bench, weights: Path) -> float:
+    folder = weights.with_name(f"{weights.name}-finetuned")
+    if not (folder / "FINISHED").exists():
+        data = f"data.train={bench.labelled}/train-*", f"data.val={bench.labelled}/test-*"
+        _python(*_FINETUNE.split(), *_COMMON, *data, f"model.init={weights}", f"run.dir={folder}")
+    return logged(folder, "val/top1")[-1]
 
 
 def _python(*arguments: object, **variables: str) -> str:
@@ -125,10 +143,10 @@ def _python(*arguments: object, **variables: str) -> str:
     return subprocess.check_output(command, env=os.environ | threads | variables, text=True)
 
 
-def _plot(runs: dict[str, list[Outcome]], path: Path) -> None:
+def _plot(runs: dict[Side, list[Outcome]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    for (side, outcomes), colour in zip(runs.items(), ("tab:gray", "tab:blue"), strict=True):
+    for (side, outcomes), colour in zip(runs.items(), ("tab:gray", "tab:orange", "tab:blue"), strict=False):
         for folder, seconds, loss in outcomes:
             # Rows are equally many images apart. All time outside the steps is drawn before the first.
             spans = 1 / np.array(logged(folder, "perf/images_per_s"))
@@ -136,7 +154,8 @@ def _plot(runs: dict[str, list[Outcome]], path: Path) -> None:
             ends = spans.cumsum() * steps[0] * _batch_size(folder)
             axes.plot(ends + seconds - ends[-1], logged(folder, "train/loss"), color=colour, linewidth=0.8, alpha=0.7)
             axes.plot(seconds, loss, "o", color=colour, markeredgecolor="black", zorder=3)
-        axes.plot([], [], color=colour, label={"peer": "Hugging Face ViTMAE", "mae": "mae, cifar100-fast"}[side])
+        name = "Hugging Face ViTMAE" if side.name == "peer" else "mae, cifar100-fast"
+        axes.plot([], [], color=colour, label=f"{name}, {side.steps:,} steps")
     axes.set(xlabel="Seconds, start-up included", ylabel="Training loss (lines), held-out loss (dots)", xlim=(0, None))
     axes.set_ylim(None, 0.7)
     axes.legend(frameon=False)

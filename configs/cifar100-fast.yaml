@@ -1,16 +1,18 @@
-# The cifar100 encoder, trained to the same loss in a fraction of the time. docs/performance.md has each change's gain.
+# The cifar100 encoder, at the same loss in a fraction of the time. docs/performance.md has what each change gains.
 base: cifar100
-model: {zero_init: true}
+model: {position_temperature: 30}
 objective:
   name: crossmae
   norm_pix: true
-  decoder: {depth: 1, locality: 3.5}
+  predict_ratio: 0.5
+  decoder: {locality: 4, zero_head: true}
 optim:
   name: muon
-  base_lr: 4.0e-2  # 1e-2 at this batch size
+  base_lr: 4.8e-2  # 1.2e-2 at this batch size
   muon_iterations: 4
+  cooldown: 0.6
 train:
   batch_size: 64
   epochs: 5
-  compile: false  # it would take longer than it saves
+  compile: false  # on a short run it takes longer than it saves
 run: {log_every: 25, eval_every: 625}

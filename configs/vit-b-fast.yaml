@@ -1,10 +1,11 @@
 # ViT-B with the changes that pay on cifar100-fast, at half of vit-b's work for each image.
 # Its ImageNet accuracy has not been measured, and neither its rate nor its length has been tuned.
 base: vit-b
-model: {zero_init: true}
+model: {position_temperature: 100}
 objective:
   name: crossmae
   predict_ratio: 0.25
-  decoder: {depth: 4, heads: 8, locality: 1.0}
+  decoder: {depth: 4, heads: 8, locality: 2, zero_head: true}
 optim:
   name: muon
+  cooldown: 0.6

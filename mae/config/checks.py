@@ -19,7 +19,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         optim.muon_iterations optim.max_skipped train.batch_size train.micro_batch_size train.epochs train.steps
         run.log_every run.max_minutes run.stall_minutes
         checkpoint.every_steps checkpoint.every_minutes checkpoint.keep checkpoint.buffer_gb
-        model.norm_eps objective.mask_block probe.rates probe.neighbours probe.knn_samples probe.online_samples""",
+        model.norm_eps model.position_temperature objective.mask_block
+        probe.rates probe.neighbours probe.knn_samples probe.online_samples""",
     ),
     (
         "0 or more",
@@ -31,7 +32,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "above 0 and at most 1",
         lambda value: 0 < value <= 1,
-        "data.crop_scale data.eval_crop data.fraction objective.predict_ratio finetune.layer_decay",
+        "data.crop_scale data.eval_crop data.fraction objective.predict_ratio optim.cooldown finetune.layer_decay",
     ),
     (
         "a share: at least 0 and below 1",

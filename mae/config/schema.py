@@ -112,12 +112,12 @@ class ModelConfig:
     """Put a class token before the patches."""
     positions: Literal["sincos", "learned"] = "sincos"
     """sincos, which is fixed, or learned."""
+    position_temperature: float = 10_000
+    """The ratio of the longest sincos wave to the shortest. At the paper's, most hardly change across an image."""
     dropout: float = 0.0
     """After attention and within the MLPs."""
     drop_path: float = 0.0
     """Stochastic depth at the encoder's last block; it rises from zero at the first."""
-    zero_init: bool = False
-    """Start the last layer of each attention, MLP and decoder at zero. The paper starts them at random."""
     norm_eps: float = 1e-6
     """LayerNorm's epsilon."""
     pool: Pool = "cls"
@@ -134,6 +134,8 @@ class DecoderConfig:
     """Attention heads in each decoder block."""
     locality: float = 0.0
     """For crossmae: each head favours one side of the patch to predict, by this many logits a patch of distance."""
+    zero_head: bool = False
+    """Start the layer that gives pixels at zero, not at random."""
 
 
 @dataclass(frozen=True)
@@ -166,7 +168,9 @@ class OptimConfig:
     weight_decay: float = 0.05
     """On everything but biases and norms."""
     warmup: float = 0.05
-    """The share of the run over which the rate climbs; a cosine then takes it to zero."""
+    """The share of the run over which the rate climbs."""
+    cooldown: float | None = None
+    """Hold the peak rate, and take it to zero in a line over this last share of the run. Unset: a cosine throughout."""
     clip: float | None = None
     """The greatest gradient norm. Unset: no clipping."""
     max_skipped: int = 25

@@ -24,10 +24,12 @@ def build_optimizer(task: Task, config: Config) -> torch.optim.Optimizer:
 
 
 def learning_rate(step: int, config: Config) -> float:
-    """The rate of the update that follows `step` finished ones: a linear climb, then half a cosine."""
+    """The rate of the update that follows `step` finished ones: a linear climb, then a fall to zero."""
     steps = config.train.steps or 0
     peak = config.optim.base_lr * config.train.batch_size / 256
     warmup = int(config.optim.warmup * steps)
     if step < warmup:
         return peak * (step + 1) / warmup
+    if config.optim.cooldown:
+        return peak * min(1, (steps - step) / (config.optim.cooldown * steps))
     return peak * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2

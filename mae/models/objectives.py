@@ -12,7 +12,6 @@ from mae.models.losses import band_losses
 from mae.models.masking import Mask, block_noise, random_mask
 from mae.models.patches import patchify, take, unpatchify
 from mae.models.pixels import patch_moments
-from mae.models.transformer import zero_last_layers
 from mae.task import Metrics
 
 Decoder = SelfAttentionDecoder | CrossAttentionDecoder | LinearDecoder
@@ -46,8 +45,8 @@ class MaskedAutoencoder(Backbone):
         self.visible_count, self.predicted_count = config.visible_patches, config.predicted_patches
         self.block_side, self.norm_pix, self.error = config.block_side, objective.norm_pix, objective.error
         self.decoder = _DECODERS[objective.name](config, self.patch_size**2 * self.bands.target_count)
-        if config.model.zero_init:
-            zero_last_layers(self)
+        if objective.decoder.zero_head:
+            torch.nn.init.zeros_(self.decoder.head.weight)
 
     def forward(self, images: Tensor, seeds: Tensor | None = None, valid: Tensor | None = None) -> Output:
         """Each of `seeds`, [batch], decides one image's mask. Without them, masks are drawn afresh."""

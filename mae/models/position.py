@@ -11,10 +11,10 @@ def position_table(config: Config, width: int) -> Tensor:
     """As a module's attribute, a parameter or a buffer."""
     if config.model.positions == "learned":
         return nn.Parameter(0.02 * torch.randn(config.patch_count, width))
-    # The column's half comes before the row's, as in the paper's weights.
-    return nn.Buffer(
-        build_sincos2d_pos_embed(list(config.grid), width, interleave_sin_cos=True).roll(width // 2, dims=1)
+    table = build_sincos2d_pos_embed(
+        list(config.grid), width, config.model.position_temperature, interleave_sin_cos=True
     )
+    return nn.Buffer(table.roll(width // 2, dims=1))  # the column's half first, as in the paper's weights
 
 
 def resampled(table: Tensor, grid: tuple[int, int], new_grid: tuple[int, int]) -> Tensor:

@@ -58,10 +58,3 @@ def init_linear(module: nn.Module) -> None:
     if isinstance(module, nn.Linear):
         nn.init.xavier_uniform_(module.weight)
         nn.init.zeros_(module.bias)
-
-
-def zero_last_layers(model: nn.Module) -> None:
-    """Each block then starts as the identity, and the prediction as zero."""
-    for name, parameter in model.named_parameters():
-        if name.endswith((".proj.weight", ".fc2.weight", ".head.weight")):
-            nn.init.zeros_(parameter)

@@ -164,3 +164,9 @@ def test_a_run_that_waits_for_input_says_so_once(capsys):
         speedometer.row(1)
         said = capsys.readouterr().out
         assert bool(said) == (row == 6) and ("--max-side" in said) == (row == 6)
+
+
+def test_cooldown_holds_the_peak_and_then_falls_in_a_line(shards):
+    config = prepared(shards, "train.steps=200", "train.batch_size=512", "optim.cooldown=0.25")[1]
+    expected = np.interp(np.arange(200), [-1, 9, 150, 200], [0, 0.1, 0.1, 0])
+    assert [learning_rate(step, config) for step in range(200)] == pytest.approx(expected)

@@ -10,9 +10,10 @@ from benchmarks.peer import peer_model
 from mae.config.keys import with_settings
 from mae.config.loader import load_config
 from mae.models.losses import masked_loss
-from mae.models.masking import mask_noise, random_mask
+from mae.models.masking import Mask, mask_noise, random_mask
 from mae.models.objectives import MaskedAutoencoder
 from mae.models.patches import patchify, take, unpatchify
+from mae.models.position import neighbour_distances
 from tests.support import OBJECTIVES, tiny_config
 
 each_objective = pytest.mark.parametrize("objective", OBJECTIVES.values(), ids=OBJECTIVES)
@@ -259,3 +260,25 @@ def test_masked_loss():
     )
     (empty := masked_loss(prediction, target, torch.zeros(2, 5))).backward()
     assert empty == 0 and not prediction.grad.any()
+
+
+def test_each_local_head_looks_to_its_own_side():
+    distances = neighbour_distances(torch.tensor([[7]]), torch.arange(15)[None], columns=5, heads=4)[0, :, 0]
+    assert distances.argmin(dim=1).tolist() == [8, 12, 6, 2]  # right, down, left and up, on three rows of five
+    assert distances[0, 0].item() == pytest.approx(math.dist((0, 0), (1, 3)))
+
+
+def test_local_decoder_predicts_from_nearby_patches():
+    def share_of_the_nearest(locality):
+        model, images, _ = tiny_model(*OBJECTIVES["crossmae-local"], f"objective.decoder.locality={locality}")
+        patches = model.patches(images).inputs.requires_grad_()
+        mask = Mask(torch.tensor([[1, 11, 14, 15]] * 4), torch.tensor([[0]] * 4))
+        influence = torch.autograd.grad(model.predict(patches, mask)[1].square().sum(), patches)[0].norm(dim=(0, 2))
+        return influence[1] / influence.sum()
+
+    assert share_of_the_nearest(0) < 0.35 < 0.5 < share_of_the_nearest(4)
+
+
+def test_zero_head_starts_at_the_loss_of_predicting_nothing():
+    model, images, seeds = tiny_model("objective.decoder.zero_head=true")
+    assert model(images, seeds).loss.item() == pytest.approx(47 / 48, abs=1e-4)  # by the unbiased variance
