@@ -11,7 +11,7 @@ test: .venv/dev-ready
 	$(BIN)/pytest -n 2 -m "not slow"
 
 test-all: .venv/dev-ready
-	$(BIN)/pytest -n 2 --durations 10
+	$(BIN)/pytest -n 2 -m "not soak" --durations 10
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check

@@ -11,11 +11,9 @@ from mae.errors import UserError
 from mae.recipes.session import train
 from tests import wandb_files
 from tests.support import (
-    DDP,
     OBJECTIVES,
     Run,
     assert_identical,
-    assert_same_curve,
     finish,
     kill_tree,
     wait_until,
@@ -80,12 +78,6 @@ def test_three_killed_ranks_resume_bitwise(shards, tmp_path):
     kill_tree(process)
     assert "Resuming" in run.launch(launcher=launcher).output
     assert_identical(run, Run(tmp_path / "whole", shards, *settings).launch(launcher=launcher))
-
-
-@pytest.mark.slow
-def test_saved_on_two_ranks_continues_on_one(shards, unbroken, tmp_path):
-    run = Run(tmp_path, shards, "checkpoint.keep=9").launch(launcher=DDP)
-    assert_same_curve(run.rewind_to(10).here(), unbroken)
 
 
 @pytest.mark.slow

@@ -76,10 +76,11 @@ def test_accumulation_gives_the_same_curve(shards, unbroken, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("micro", [4, 2])
-def test_two_processes_give_one_processs_curve(shards, unbroken, tmp_path, micro):
-    run = Run(tmp_path, shards, f"train.micro_batch_size={micro}").launch(launcher=DDP)
+def test_two_processes_give_one_processs_curve_and_one_can_continue_it(shards, unbroken, tmp_path, micro):
+    run = Run(tmp_path, shards, f"train.micro_batch_size={micro}", "checkpoint.keep=9").launch(launcher=DDP)
     assert f"2 × cpu, micro-batch {micro}, accumulation {4 // micro}" in run.output
     assert_same_curve(run, unbroken)
+    assert_same_curve(run.rewind_to(10).here(), unbroken)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -34,7 +34,7 @@ SETTINGS = [
 ]
 ENDINGS = ["kill a rank", "kill a worker", "kill the launcher", "fill the disk"]
 HARMS = ["damage the newest checkpoint", "delete the newest checkpoint"]
-OTHERS = ["start a second job", "make the data read-only", "change the world size"]
+OTHERS = {"change the world size": 0.8, "make the data read-only": 0.7, "start a second job": 0.2}  # chance in a job
 
 
 class Campaign:
@@ -60,15 +60,15 @@ class Campaign:
         self.finished_runs += 1
 
     def _job(self, run, is_faulty):
-        other = self._next(OTHERS) if is_faulty else None
-        if other == "change the world size":
-            self.world_size = self.chance.choice([size for size in (1, 2, 3) if size != self.world_size])
-            self.counts[other] += 1
+        others = {name for name, chance in OTHERS.items() if self.chance.random() < chance or not self.counts[name]}
+        if is_faulty and self.losses and "change the world size" in others:
+            self.world_size = self.chance.choice([size for size in (1, 1, 2, 2, 2, 3) if size != self.world_size])
+            self.counts["change the world size"] += 1
         expected, mark = self._intact_step(run), uuid.uuid4().hex
         launcher = ["--num_processes", str(self.world_size)] + ["--multi_gpu"] * (self.world_size > 1)
         process = run.start(launcher=launcher, env={"CAMPAIGN_JOB": mark})
         try:
-            ending = self._strike(run, process, other, expected) if is_faulty else None
+            ending = self._strike(run, process, others, expected) if is_faulty else None
             wait_for(lambda: not members(mark), f"hung or left behind after: {ending}", process)
         finally:
             kill_tree(process)
@@ -86,28 +86,29 @@ class Campaign:
         # The interval of a save that was still being written is lost too, and is counted apart.
         self.losses.append(run.logged_step() - self._intact_step(run))
         assert self.losses[-1] <= 2 * INTERVAL, output
-        if ending and self.chance.random() < 0.6:
+        if ending and self.chance.random() < 0.8:
             self._harm(run, self._next(HARMS))
 
-    def _strike(self, run, process, other, first_step):
+    def _strike(self, run, process, others, first_step):
         """Returns the fault that should end the job, or None if it finished first."""
         ending, goal = self._next(ENDINGS), first_step + self.chance.randint(1, 3 * INTERVAL)
         wait_for(lambda: ranks_under(process) or process.poll() is not None, "no rank started", process)
-        if other == "change the world size" and ending in ("kill a rank", "kill the launcher") and self._toss():
+        if self.losses and ending in ("kill a rank", "kill the launcher") and self.chance.random() < 0.2:
             time.sleep(self.chance.uniform(0, 8))  # during the start
+            others = ()
         else:
             wait_for(lambda: is_past(run, process, goal), "no progress", process)
             time.sleep(self.chance.uniform(0, 0.05))
         with suppress(psutil.NoSuchProcess, IndexError):
-            if other == "make the data read-only":
+            if "make the data read-only" in others:
                 mount("-o", "remount,ro", self.data)
-                self.counts[other] += 1
+                self.counts["make the data read-only"] += 1
                 wait_for(lambda: is_past(run, process, goal + 5), "no progress on read-only data", process)
                 assert process.poll() in (None, 0), process.log.read_text()
-            if other == "start a second job" and run.logged_step() < self.steps - INTERVAL:
+            if "start a second job" in others and run.logged_step() < self.steps - INTERVAL:
                 with frozen(ranks_under(process)):  # or this short run would be over before the other had started
                     assert "Another job is writing" in finish(run.start(), status=2)
-                self.counts[other] += 1
+                self.counts["start a second job"] += 1
             self._end(ending, process)
             self.counts[ending] += 1
             return ending
@@ -150,9 +151,6 @@ class Campaign:
         due = self._due.setdefault(kinds[0], [])
         due += [] if due else self.chance.sample(kinds, len(kinds))
         return due.pop()
-
-    def _toss(self):
-        return self.chance.random() < 0.5
 
     def summary(self):
         over = [lost for lost in self.losses if lost > INTERVAL]
@@ -211,7 +209,7 @@ def frozen(processes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--steps", type=int, default=200, help="of each run")
+    parser.add_argument("--steps", type=int, default=400, help="of each run")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
