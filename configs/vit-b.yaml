@@ -17,5 +17,5 @@ optim:
   warmup: 0.05  # 40 of 800 epochs
 train:
   batch_size: 4096
-  micro_batch_size: 256
+  micro_batch_size: 128
   epochs: 800

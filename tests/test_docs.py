@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from tests.support import ROOT, TINY, encoded, picture, write_folder, write_geot
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need a network, a cluster, a container engine or a GPU, or run the tests themselves.
-NOT_RUN = r"(make|pip|source|sbatch|docker|apptainer|unshare|benchmarks/gpu.sh|python -m tests|mae download)\b|.*(://|facebook/)"
+NOT_RUN = r"""(?x)(make|pip|source|sbatch|docker|apptainer|unshare|benchmarks/gpu.sh|mae\ download)\b
+    |python\ -m\ (tests|pytest|benchmarks\.)|.*(://|facebook/)"""
 SHORT = ["train.steps=2", "train.batch_size=8", "train.compile=false", "wandb.mode=disabled"]
 SMALL = [setting for setting in TINY if not setting.startswith(("data.val", "train."))]
 
@@ -50,8 +52,10 @@ def run(words, monkeypatch):
         assert all((ROOT / file).is_file() for file in (launch.training_script, launch.config_file) if file)
         program, words = cli.train, ["train.py", *launch.training_script_args]
     if program is cli.train or words[1] in ("pretrain", "probe", "finetune"):
-        words += [*([] if any(word.startswith("model.init") for word in words) else SMALL), *SHORT]
-        shutil.rmtree(f"runs/{words[1 if program is cli.train else 2]}", ignore_errors=True)
+        has_weights = any(word.startswith("model.init") for word in words)
+        words += [f"run.dir={tempfile.mkdtemp()}", *SHORT] if has_weights else [*SMALL, *SHORT]
+        if not has_weights:
+            shutil.rmtree(f"runs/{words[1 if program is cli.train else 2]}", ignore_errors=True)
     if words[1] == "pack":
         shutil.rmtree(words[3], ignore_errors=True)
     monkeypatch.setattr(sys, "argv", words)
