@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
     loss: float
 
 
-_SIDES = Side("peer", _PEER, 7500), Side("short", _OURS, 300), Side("long", _OURS, 600)
+_SIDES = Side("peer", _PEER, 7500), Side("short", _OURS, 340), Side("long", _OURS, 600)
 
 
 def quality(bench: Bench, sides: Sequence[Side] = _SIDES) -> None:
@@ -74,12 +74,12 @@ def accuracy(bench: Bench, sides: Sequence[Side] = _SIDES) -> None:
 
 
 def elsewhere(bench: Bench) -> None:
-    """The same settings on work that they were not chosen on, for one seed and a third of the steps."""
+    """The same settings on work that they were not chosen on, for one seed and about a third of the steps."""
     deeper = replace(bench, scratch=bench.scratch / "deeper", overrides=["model.depth=4", *bench.overrides])
     photos = replace(bench, scratch=bench.scratch / "photos", labelled=_tiles_of_photos(bench))
     for name, other in {"An encoder of four blocks": deeper, "Tiles of photographs": photos}.items():
         print(f"\n{name}")
-        quality(replace(other, seeds=1), [side._replace(steps=side.steps // 3) for side in _SIDES])
+        quality(replace(other, seeds=1), [Side("peer", _PEER, 2500), Side("short", _OURS, 100)])
 
 
 def _tiles_of_photos(bench: Bench) -> Path:

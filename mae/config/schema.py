@@ -112,7 +112,7 @@ class ModelConfig:
     """Put a class token before the patches."""
     positions: Literal["sincos", "learned"] = "sincos"
     """sincos, which is fixed, or learned."""
-    position_temperature: float = 10_000
+    position_temperature: float = 10_000.0
     """The ratio of the longest sincos wave to the shortest. At the paper's, most hardly change across an image."""
     dropout: float = 0.0
     """After attention and within the MLPs."""
