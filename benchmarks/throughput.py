@@ -39,7 +39,7 @@ class Result(NamedTuple):
 
 def throughput(bench: Bench) -> None:
     sources = [bench.photo_shards(), bench.photo_shards(max_side=500, quality=90)]
-    sizes = [f"data.train={sources[0]}"] + ["train.micro_batch_size=256" if ON_GPU else "train.batch_size=4"]
+    sizes = [f"data.train={sources[0]}", "train.micro_batch_size=256" if ON_GPU else "train.batch_size=4"]
     paper, fast = bench.config("vit-b", *sizes), bench.config("vit-b-fast", *sizes)
     contenders = {
         "vit-b": partial(_ours, paper),

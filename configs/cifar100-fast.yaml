@@ -1,4 +1,5 @@
-# The cifar100 encoder, at the same loss in a fraction of the time. docs/performance.md has what each change gains.
+# The cifar100 encoder, at the same loss in a tenth of the time. At equal loss its features are the weaker:
+# docs/performance.md has the figures, and what each change gains.
 base: cifar100
 model: {position_temperature: 30}
 objective:
