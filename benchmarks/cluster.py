@@ -22,7 +22,7 @@ from mae.data.loader import TrainingLoader
 from mae.data.shards import Shards, manifest_path
 from mae.data.sources import find
 from mae.engine.checkpoint import RunState
-from mae.engine.memory import peak_memory_gb
+from mae.engine.performance import peak_memory_gb
 from mae.engine.runtime import start_runtime
 from mae.engine.saving import CheckpointWriter
 from mae.engine.strategy import Replicated

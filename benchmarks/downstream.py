@@ -27,7 +27,7 @@ from mae.batch import Batch
 from mae.config.keys import with_settings
 from mae.config.schema import Config
 from mae.data.workers import cores_per_rank
-from mae.engine.memory import peak_memory_gb
+from mae.engine.performance import peak_memory_gb
 from mae.engine.precision import autocast
 from mae.engine.runtime import start_runtime
 from mae.engine.strategy import Replicated

@@ -22,7 +22,7 @@ from mae.config.schema import Config
 from mae.data.loader import TrainingLoader
 from mae.data.pack import pack
 from mae.data.prepare import Data, find_sources, prepare_data
-from mae.engine.memory import peak_memory_gb
+from mae.engine.performance import peak_memory_gb
 from mae.engine.precision import best_precision
 from mae.ranks import Ranks
 

@@ -18,7 +18,7 @@ from benchmarks.scaling import StepCost, estimate_scaling
 from mae.config.keys import with_settings
 from mae.config.schema import Config
 from mae.data.delivery import default_workers
-from mae.engine.memory import peak_memory_gb
+from mae.engine.performance import peak_memory_gb
 from mae.engine.runtime import start_runtime
 from mae.engine.strategy import Replicated
 from mae.models.objectives import MaskedAutoencoder

@@ -1,5 +1,7 @@
 """The `perf/` metrics: rate, utilisation, waiting and memory."""
 
+import resource
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +10,6 @@ from typing import TypeVar
 import torch
 
 from mae.console import say
-from mae.engine.memory import peak_memory_gb
 
 Item = TypeVar("Item")
 
@@ -61,6 +62,12 @@ class Speedometer:
                 f"Training waits for input {share:.0%} of the time. Give each rank more cores and data.workers, or "
                 "make photographs cheaper to read: mae pack FOLDER OUT --max-side 500 --quality 90."
             )
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:

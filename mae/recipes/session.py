@@ -14,7 +14,7 @@ from mae.console import say
 from mae.data.loader import TrainingLoader
 from mae.data.prepare import Data, find_sources, prepare_data, with_labels
 from mae.engine.checkpoint import newest_intact
-from mae.engine.memory import explaining_out_of_memory
+from mae.engine.failures import explaining_failures
 from mae.engine.progress import headline_metrics
 from mae.engine.run_folder import RunFolder, saved_config
 from mae.engine.runtime import Runtime, start_runtime
@@ -32,7 +32,7 @@ _ASSEMBLE = {"pretrain": pretrain.assemble, "probe": classify.assemble_probes, "
 def train(config: Config) -> None:
     with (
         start_runtime(config.run.stall_minutes) as runtime,
-        explaining_out_of_memory(runtime.split(config.train).micro_size),
+        explaining_failures(runtime.split(config.train).micro_size),
     ):
         _run(config, runtime)  # a function of its own, so that the model is gone before the ranks part
 

@@ -15,7 +15,7 @@ from mae.data.loader import EvaluationLoader
 from mae.data.prepare import labelled
 from mae.data.sources import Source, find
 from mae.data.survey import describe_files
-from mae.engine.memory import explaining_out_of_memory
+from mae.engine.failures import explaining_failures
 from mae.engine.precision import autocast, best_precision
 from mae.errors import require
 from mae.evaluation import pictures
@@ -109,5 +109,5 @@ def _running(model: Backbone, config: Config) -> Iterator[torch.device]:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     precision = best_precision(device) if config.train.precision == "auto" else config.train.precision
     model.to(device)
-    with torch.no_grad(), autocast(device, precision), explaining_out_of_memory(config.train.micro_batch_size):
+    with torch.no_grad(), autocast(device, precision), explaining_failures(config.train.micro_batch_size):
         yield device

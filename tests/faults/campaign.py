@@ -44,7 +44,7 @@ class Campaign:
         self.settings = [*SETTINGS, f"train.steps={steps}"]
         self.shards, self.steps = write_shards(self.data, [7, 50, 3]), steps
         self.unbroken = Run(home / "unbroken", self.shards, *self.settings).here()
-        self.world_size, self.finished_runs, self._due = 1, 0, {}
+        self.world_size, self.finished_runs, self.tracebacks, self._due = 1, 0, [], {}
 
     def run_once(self, faults):
         """One run to its end, with faults until there have been this many in all."""
@@ -78,7 +78,8 @@ class Campaign:
             mount("-o", "remount,rw", self.data)
         output = process.log.read_text()
         assert ending or process.returncode == 0, output
-        assert not (ending == "fill the disk" and re.search(r'File "\S*/mae/', output)), output  # one line, no trace
+        if re.search(r'File "\S*/mae/', output):  # a failure is told in a line
+            self.tracebacks.append(f"After: {ending}\n{output}")
         resumed = re.search(r"Resuming from step (\d+)", output)
         assert not resumed or int(resumed[1]) == expected, output
         assert resumed or not expected or "images/s" not in output, output
@@ -219,6 +220,7 @@ def main():
             while campaign.counts.total() < options.faults:
                 campaign.run_once(options.faults)
                 print(json.dumps(campaign.summary()), flush=True)
+            assert not campaign.tracebacks, "\n".join(campaign.tracebacks)
         finally:
             subprocess.run(["umount", "--lazy", campaign.disk, campaign.data], check=True)
 
