@@ -1,17 +1,19 @@
 """What the trainer needs of a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 Metrics = dict[str, Tensor]
+Whiteners = dict[Tensor, Callable[[Tensor], Tensor]]
 
 
 class Scored(Protocol):
     @property
     def metrics(self) -> Metrics:
-        """Each [batch], `loss` among them. One named `weight`, from 0 to 1, says how much each sample counts."""
+        """Each [batch]. Training lowers `loss` plus any `extra_loss`; a `weight`, 0 to 1, is what a sample counts."""
 
 
 class Task(nn.Module, ABC):
@@ -20,6 +22,10 @@ class Task(nn.Module, ABC):
     @abstractmethod
     def flops_per_image(self) -> int:
         """Operations in the matrix products of one training step."""
+
+    @abstractmethod
+    def whiteners(self, strength: float) -> Whiteners:
+        """For each matrix whose inputs are known to be correlated, a symmetric map that makes them less so."""
 
     def parameter_groups(self, weight_decay: float) -> list[dict[str, Any]]:
         """For the optimizer. A group's `lr_scale`, if it has one, multiplies the learning rate."""

@@ -40,7 +40,7 @@ OBJECTIVES = {
     "mae": [],
     "mae-tutorial": ["model.class_token=false", "model.positions=learned", "objective.predict_ratio=0.25"],
     "crossmae": ["objective.name=crossmae", "objective.predict_ratio=0.25", "objective.decoder.depth=2"],
-    "crossmae-local": ["objective.name=crossmae", "objective.decoder.locality=2"],
+    "crossmae-local": ["objective.name=crossmae", "objective.decoder.locality=2", "objective.summary=0.3"],
     "simmim": ["objective.name=simmim", "objective.mask_block=8", "objective.error=absolute"],
 }
 DDP = ["--multi_gpu", "--num_processes", "2"]

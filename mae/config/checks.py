@@ -25,8 +25,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "0 or more",
         lambda value: value >= 0,
-        """data.holdout data.window data.workers objective.decoder.locality optim.weight_decay run.eval_every
-        finetune.mixup finetune.cutmix""",
+        """data.holdout data.window data.workers objective.summary objective.decoder.locality optim.weight_decay
+        run.eval_every finetune.mixup finetune.cutmix""",
     ),
     ("above 0 and below 1", lambda value: 0 < value < 1, "objective.mask_ratio"),
     (
@@ -40,6 +40,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         """optim.betas optim.warmup data.max_unreadable model.dropout model.drop_path finetune.smoothing
         finetune.erasing""",
     ),
+    ("from 0 to 1", lambda value: 0 <= value <= 1, "optim.whitening"),
     ("from 0 to 2^63 - 1", lambda value: 0 <= value < 2**63, "train.seed"),
 ]
 
@@ -56,6 +57,10 @@ def check(config: Config) -> None:
     )
     require(len(data.display_bands or "RGB") in (1, 3), "data.display_bands takes three bands, or one.")
     require(len(set(config.probe.rates)) == len(config.probe.rates), "probe.rates lists a rate twice.")
+    require(
+        not config.optim.whitening or config.optim.name == "muon",
+        f"optim.whitening is for muon. Set it to 0 for {config.optim.name}.",
+    )
     if config.task == "pretrain":
         _check_masking(config)
     for name, stack in (("model", config.model), ("objective.decoder", config.objective.decoder)):

@@ -152,6 +152,8 @@ class ObjectiveConfig:
     """squared or absolute."""
     norm_pix: bool = True
     """Predict each patch normalised by its own mean and variance."""
+    summary: float = 0.0
+    """The weight of a second loss: an image's feature, by `model.pool`, predicts its coarse levels and edges."""
     decoder: DecoderConfig = field(default_factory=DecoderConfig)
 
 
@@ -165,6 +167,8 @@ class OptimConfig:
     """Decay rates of AdamW's two moments. The first is also the momentum of Muon and LARS."""
     muon_iterations: int = 5
     """Newton-Schulz iterations in each of Muon's steps. Fewer are cheaper, which tells only on small batches."""
+    whitening: float = 0.0
+    """For Muon, from 0 to 1: how far the patch embedding's updates favour fine detail and contrasts between bands."""
     weight_decay: float = 0.05
     """On everything but biases and norms."""
     warmup: float = 0.05

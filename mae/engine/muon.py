@@ -12,6 +12,7 @@ from timm.optim.muon import zeropower_via_newtonschulz
 from torch import Tensor, nn
 
 from mae.config.schema import OptimConfig
+from mae.task import Whiteners
 
 _COEFFICIENTS = [(3.4445, -4.7750, 2.0315)]
 _ADAMW_RMS = 0.2  # of a typical update, in units of the rate
@@ -24,11 +25,16 @@ class Muon(torch.optim.AdamW):
     found_inf = torch.zeros(())
 
     def __init__(
-        self, groups: list[dict[str, Any]], matrices: Collection[Tensor], config: OptimConfig, dtype: torch.dtype
+        self,
+        groups: list[dict[str, Any]],
+        matrices: Collection[Tensor],
+        whiteners: Whiteners,
+        config: OptimConfig,
+        dtype: torch.dtype,
     ) -> None:
-        """`dtype` is that of the Newton-Schulz iteration."""
+        """A matrix with a whitener learns as if its inputs went through that. `dtype` is for Newton-Schulz."""
         super().__init__(groups, betas=config.betas, fused=True)
-        self.iterations, self.dtype = config.muon_iterations, dtype
+        self.whiteners, self.iterations, self.dtype = whiteners, config.muon_iterations, dtype
         self._alike: dict[tuple[int, torch.Size], list[nn.Parameter]] = defaultdict(list)
         for number, group in enumerate(self.param_groups):
             for parameter in group["params"]:
@@ -43,7 +49,7 @@ class Muon(torch.optim.AdamW):
 
     def _update(self, matrices: list[Any], group: dict[str, Any]) -> None:
         """Matrices of one shape, as one batch."""
-        gradient = torch.stack([matrix.grad for matrix in matrices])
+        gradient = torch.stack([self._whitened(matrix, matrix.grad) for matrix in matrices])
         if self.grad_scale is not None:
             gradient /= self.grad_scale
         for matrix in matrices:
@@ -61,4 +67,7 @@ class Muon(torch.optim.AdamW):
 
         torch._foreach_copy_(momenta, momentum.unbind())
         torch._foreach_mul_(matrices, 1 - rate * group["weight_decay"])
-        torch._foreach_sub_(matrices, update.unbind())
+        torch._foreach_sub_(matrices, list(map(self._whitened, matrices, update)))
+
+    def _whitened(self, matrix: Tensor, rows: Tensor) -> Tensor:
+        return self.whiteners[matrix](rows) if matrix in self.whiteners else rows

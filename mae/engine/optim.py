@@ -15,7 +15,8 @@ def build_optimizer(task: Task, config: Config) -> torch.optim.Optimizer:
     groups = task.parameter_groups(optim.weight_decay)
     if optim.name == "muon":
         matrices = {module.weight for module in task.modules() if isinstance(module, torch.nn.Linear)}
-        return Muon(groups, matrices, optim, torch.bfloat16 if config.train.precision == "bf16" else torch.float32)
+        dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
+        return Muon(groups, matrices, task.whiteners(optim.whitening) if optim.whitening else {}, optim, dtype)
     if optim.name == "lars":  # as in the paper, matrices alone get a trust ratio
         return Lars(
             [group | {"always_adapt": group["params"][0].ndim > 1} for group in groups], momentum=optim.betas[0]

@@ -24,12 +24,12 @@ class Zero(Strategy):
     """
 
     def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
-        from deepspeed import utils
-
         require(
             config.optim.name == "adamw" and all(parameter.requires_grad for parameter in task.parameters()),
             "ZeRO cuts up matrices, so it runs AdamW on a whole model, not Muon, LARS or a probe. Use launch/ddp.yaml.",
         )
+        from deepspeed import utils
+
         super().__init__(task, config, runtime)
         self._fragments: Any = utils
         split, settings = runtime.split(config.train), runtime.accelerator.deepspeed_plugin.deepspeed_config

@@ -98,7 +98,8 @@ def write_hugging_face(weights: Weights, folder: Path) -> list[str]:
     is_square = data.image_size[0] == data.image_size[1]
     is_plain = config.objective.name == "mae" and config.objective.error == "squared" and config.block_side == 1
     has_decoder = weights.has_decoder and is_plain and is_square and data.target_bands in (None, data.bands)
-    kept = {name: value for name, value in weights.tensors.items() if has_decoder or name.startswith("encoder.")}
+    parts = ("encoder.", "decoder.") if has_decoder else ("encoder.",)
+    kept = {name: value for name, value in weights.tensors.items() if name.startswith(parts)}
 
     tensors = renamed(to_vit_layout(kept, config), [(re.escape(ours), theirs) for theirs, ours in _NAMES])
     for name in [name for name in tensors if ".attn.qkv." in name]:

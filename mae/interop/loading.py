@@ -25,6 +25,7 @@ DECODER_KEYS = tuple(f"objective.decoder.{name}" for name in ("width", "depth", 
 # The machine that trained the weights is not the one that uses them.
 _FOR_USE = {
     "objective.predict_ratio": None,
+    "objective.summary": 0,
     "train.precision": "fp32",
     "train.micro_batch_size": 64,
     "data.workers": None,

@@ -36,7 +36,7 @@ def foreign_config(folder: Path | None, bands: int, settings: Mapping[str, Any])
         record = json.loads((folder / SETTINGS_FILE).read_bytes())
         version = record["format_version"]
         require(version <= EXPORT_FORMAT, f"{folder} has export format {version}; this release reads {EXPORT_FORMAT}.")
-        return from_settings(flatten(record["settings"]))
+        return from_settings(flatten(record["settings"]) | {"objective.summary": 0})  # no export holds that head
     photographs = {"data.dtype": "uint8", "data.masked": False, "data.windows": False}
     photographs |= {"data.file_bands": bands, "data.bands": list(range(1, bands + 1))}
     config = from_settings(photographs | {"data.mean": IMAGENET_MEAN, "data.std": IMAGENET_STD, **settings})

@@ -6,7 +6,8 @@ from mae.config.schema import Config
 from mae.models.encoder import Encoder
 from mae.models.patches import patchify
 from mae.models.pixels import Bands
-from mae.task import Task
+from mae.models.whitening import PatchWhitening
+from mae.task import Task, Whiteners
 
 
 class Backbone(Task):
@@ -25,6 +26,10 @@ class Backbone(Task):
 
     def features(self, images: Tensor, valid: Tensor | None = None) -> Tensor:
         return self.encoder.pooled(self.tokens(images, valid), self.pool)
+
+    def whiteners(self, strength: float) -> Whiteners:
+        weight = self.encoder.patch_embed.weight
+        return {weight: PatchWhitening(self.patch_size, self.bands.input_count, strength, weight.device)}
 
     def flops_per_image(self) -> int:
         return self.encoder.flops(self.patch_count)

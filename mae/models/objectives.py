@@ -1,5 +1,6 @@
 """Masked image modelling: hide most patches of each image, and predict their pixels from the rest."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from mae.models.losses import band_losses
 from mae.models.masking import Mask, block_noise, random_mask
 from mae.models.patches import patchify, take, unpatchify
 from mae.models.pixels import patch_moments
+from mae.models.summary import SummaryHead
 from mae.task import Metrics
 
 Decoder = SelfAttentionDecoder | CrossAttentionDecoder | LinearDecoder
@@ -47,6 +49,8 @@ class MaskedAutoencoder(Backbone):
         self.decoder = _DECODERS[objective.name](config, self.patch_size**2 * self.bands.target_count)
         if objective.decoder.zero_head:
             torch.nn.init.zeros_(self.decoder.head.weight)
+        self.summary_weight = objective.summary
+        self.summary = SummaryHead(config.model.width, self.bands.target_count) if objective.summary else None
 
     def forward(self, images: Tensor, seeds: Tensor | None = None, valid: Tensor | None = None) -> Output:
         """Each of `seeds`, [batch], decides one image's mask. Without them, masks are drawn afresh."""
@@ -56,8 +60,11 @@ class MaskedAutoencoder(Backbone):
         scored = Mask(mask.visible, mask.hidden[:, : self.predicted_count]) if self.training else mask
         latent, prediction = self.predict(patches.inputs, scored)
         metrics = self.score(prediction, patches, scored)
+        if self.summary and self.training:
+            losses = self.summary.losses(self.encoder.pooled(latent, self.pool), *self.whole_targets(patches))
+            metrics["extra_loss"] = self.summary_weight * losses
         weights = metrics.get("weight", torch.ones_like(metrics["loss"]))
-        loss = (metrics["loss"] * weights).sum() / weights.sum().clamp(min=1e-12)
+        loss = ((metrics["loss"] + metrics.get("extra_loss", 0)) * weights).sum() / weights.sum().clamp(min=1e-12)
         return Output(loss, latent, prediction, mask, metrics)
 
     def patches(self, images: Tensor, valid: Tensor | None = None) -> Patches:
@@ -98,6 +105,11 @@ class MaskedAutoencoder(Backbone):
             target = (target - mean) / std
         return target, valid
 
+    def whole_targets(self, patches: Patches) -> tuple[Tensor, Tensor | None]:
+        """The standardised target bands as images, and where they are valid."""
+        as_image = partial(unpatchify, patch_size=self.patch_size, grid=self.grid)
+        return as_image(patches.targets), None if patches.valid is None else as_image(patches.valid)
+
     def predict_all(self, patches: Tensor, mask: Mask) -> Tensor:
         """A prediction for every patch, in raster order. For pictures: the loss needs no such thing."""
         return take(self.predict(patches, mask, with_visible=True)[1], torch.cat(mask, dim=1).argsort(dim=1))
@@ -110,4 +122,6 @@ class MaskedAutoencoder(Backbone):
         return self.bands.to_stored(unpatchify(prediction, self.patch_size, self.grid))
 
     def flops_per_image(self) -> int:
-        return 3 * self.decoder.flops(self.encoder, self.visible_count, self.predicted_count)  # backward costs double
+        forward = self.decoder.flops(self.encoder, self.visible_count, self.predicted_count)
+        forward += 2 * self.summary.in_features * self.summary.out_features if self.summary else 0
+        return 3 * forward  # backward costs double

@@ -19,7 +19,7 @@ from mae.task import Task
 
 Load = Callable[[Task], None]  # gives a new task its weights
 
-_DEFAULTS = ("data.image_size", "data.eval_crop", "data.turns", "model.positions", "model.heads")
+_DEFAULTS = ("data.image_size", "data.eval_crop", "data.turns", "model.positions", "model.heads", "model.pool")
 
 
 def config_from_weights(settings: Mapping[str, Any]) -> Config:

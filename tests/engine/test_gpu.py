@@ -10,7 +10,7 @@ from tests.support import DDP, OBJECTIVES, Run, assert_identical, assert_same_cu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-FAST = [*OBJECTIVES["crossmae-local"], "objective.decoder.zero_head=true", "optim.name=muon"]
+FAST = [*OBJECTIVES["crossmae-local"], "objective.decoder.zero_head=true", "optim.name=muon", "optim.whitening=0.6"]
 
 
 @pytest.fixture(autouse=True)

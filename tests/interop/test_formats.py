@@ -19,7 +19,7 @@ from mae.interop.weights import to_vit_layout
 from mae.models.masking import mask_noise
 from mae.models.position import resampled
 from mae.recipes import using
-from tests.support import OBJECTIVES, Finetune, Run, picture, tiny_config, write_geotiff
+from tests.support import OBJECTIVES, Finetune, Probe, Run, picture, tiny_config, write_geotiff
 
 IMAGES = torch.from_numpy(np.stack([picture(number, (16, 16)) for number in range(3)])).permute(0, 3, 1, 2)
 TIMM_SIZES = {"img_size": 16, "patch_size": 4, "embed_dim": 64, "depth": 2, "num_heads": 1}
@@ -73,6 +73,15 @@ def test_hugging_face_export_gives_our_features_and_loss(unbroken):
             theirs(pixels, noise=mask_noise(seeds, 16).double()).loss,
         )
     assert not notes
+
+
+def test_export_leaves_the_summary_head_out_and_probes_keep_the_pooling(shards, tmp_path):
+    run = Run(tmp_path, shards, "objective.summary=0.3", "model.pool=mean", "train.steps=2").here()
+    folder, notes = exported(run, "hf")
+    assert "summary" in notes
+    close(*(mae.load(source, with_decoder=True)(IMAGES, torch.arange(3)).loss for source in (run.folder, folder)))
+    probe = Probe(tmp_path / "probe", shards, f"model.init={folder}").one_step()
+    assert open_weights(str(probe.folder)).config.pool == "mean"
 
 
 def test_raw_tile_and_the_export_alone_give_our_features(tmp_path):

@@ -270,7 +270,7 @@ def test_each_local_head_looks_to_its_own_side():
 
 def test_local_decoder_predicts_from_nearby_patches():
     def share_of_the_nearest(locality):
-        model, images, _ = tiny_model(*OBJECTIVES["crossmae-local"], f"objective.decoder.locality={locality}")
+        model, images, _ = tiny_model("objective.name=crossmae", f"objective.decoder.locality={locality}")
         patches = model.patches(images).inputs.requires_grad_()
         mask = Mask(torch.tensor([[1, 11, 14, 15]] * 4), torch.tensor([[0]] * 4))
         influence = torch.autograd.grad(model.predict(patches, mask)[1].square().sum(), patches)[0].norm(dim=(0, 2))
