@@ -12,12 +12,12 @@ from benchmarks.downstream import downstream
 from benchmarks.harness import ON_GPU, SHARED_DATA, Bench
 from benchmarks.imagery import files, windows
 from benchmarks.overhead import overhead
-from benchmarks.quality import accuracy, elsewhere, quality
+from benchmarks.quality import accuracy, elsewhere, gains, quality
 from benchmarks.resuming import resume
 from benchmarks.throughput import throughput
 from mae.data.workers import cores_per_rank
 
-_HEADLINE = (quality, accuracy, elsewhere, decoding, throughput)
+_HEADLINE = (quality, accuracy, gains, elsewhere, decoding, throughput)
 _OTHERS = (commands, overhead, resume, save, billion, files, windows, downstream)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in _HEADLINE + _OTHERS}
 
@@ -33,7 +33,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--photos", type=Path, default=SHARED_DATA / "photos", help="a folder of JPEGs")
     parser.add_argument("--labelled", type=Path, default=SHARED_DATA / "cifar100", help="train-* and test-* shards")
     parser.add_argument("--seeds", type=int, default=3, help="for quality and accuracy")
-    parser.add_argument("--keep", type=Path, help="a folder for the runs of quality and accuracy, which reuse them")
+    parser.add_argument("--keep", type=Path, help="a folder in which training runs are kept, and reused")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for both sides")
     return parser
 

@@ -11,7 +11,7 @@ import psutil
 import torch
 import webdataset
 
-from benchmarks.harness import DEVICE, Bench, isolated, prepared, seconds_of, table
+from benchmarks.harness import DEVICE, Bench, isolated, prepared, seconds_of, table, training_loader
 from mae.batch import BatchSplit
 from mae.config.keys import with_settings
 from mae.config.schema import Config
@@ -44,13 +44,11 @@ def save(bench: Bench) -> None:
 
 
 def _pauses(config: Config) -> tuple[list[float], list[float]]:
-    data, config = prepared(config)
+    loader, config = training_loader(config)
     folder, ours, theirs = Path(str(config.run.dir)), [], []
     with start_runtime() as runtime:
         strategy = Replicated(MaskedAutoencoder(config), config, runtime)
-        strategy.accumulate(
-            TrainingLoader(data.train, config, BatchSplit(1, 1), DEVICE).build(0).to(DEVICE), is_last=True
-        )
+        strategy.accumulate(loader.build(0).to(DEVICE), is_last=True)
         strategy.update(1e-4)
         runtime.accelerator.prepare(strategy.optimizer)
         writer = CheckpointWriter(folder, config.checkpoint)

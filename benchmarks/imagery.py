@@ -11,11 +11,10 @@ import numpy as np
 import webdataset
 from PIL import Image
 
-from benchmarks.harness import DEVICE, Bench, isolated, prepared, seconds_of, table
-from mae.batch import BatchSplit
+from benchmarks.harness import Bench, isolated, seconds_of, table, training_loader
+from mae.config.keys import with_settings
 from mae.config.schema import Config, DataConfig
 from mae.data.dataset import open_dataset
-from mae.data.loader import TrainingLoader
 from mae.data.pack import pack
 from mae.data.sources import find
 from mae.ranks import Ranks
@@ -67,8 +66,8 @@ def windows(bench: Bench) -> None:
             for top in range(0, side, 1024):
                 height = min(1024, side - top)
                 scene.write(np.resize(block, (4, height, side)), window=((top, top + height), (0, side)))
-        data, config = prepared(bench.config("sentinel2", f"data.train={path}"))
-        loader = TrainingLoader(data.train, config, BatchSplit(100, 100), DEVICE)
+        sizes = "train.batch_size=100", "train.micro_batch_size=100"
+        loader, _ = training_loader(bench.config("sentinel2", f"data.train={path}", *sizes))
         costs.append(10 * min(seconds_of(partial(loader.build, number)) for number in range(5)))
         path.unlink()
     header = ["1,000 × 1,000, ms", "10,000 × 10,000, ms", "Ratio"]
@@ -106,5 +105,4 @@ def _index(shards: Path) -> None:
 
 
 def _first_batch(config: Config) -> None:
-    data, config = prepared(config)
-    TrainingLoader(data.train, config, BatchSplit(64, 64), DEVICE).build(0)
+    training_loader(with_settings(config, {"train.batch_size": 64}))[0].build(0)

@@ -9,13 +9,13 @@ objective:
   decoder: {locality: 3, zero_head: true}
 optim:
   name: muon
-  base_lr: 3.2e-2  # 1.2e-2 at this batch size
+  base_lr: 4.8e-2  # 1.2e-2 at this batch size
   muon_iterations: 4
   whitening: 0.6
   weight_decay: 0.5
   cooldown: 0.6
 train:
-  batch_size: 96
+  batch_size: 64
   epochs: 5
   compile: false  # on a short run it takes longer than it saves
-run: {log_every: 25, eval_every: 500}
+run: {log_every: 25, eval_every: 625}

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -11,13 +12,14 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(None, with_body=False)
 
     def do_GET(self):
-        name = self.path.partition("?")[0][1:]
+        name = urlsplit(self.path).path[1:]
+        self.server.last_target = self.path
         self.server.requests[name] += 1
         if self._answer(self.server.fault(name, self.server.requests[name]), with_body=True):
             self.server.fetches[name] += 1
 
     def _answer(self, fault, with_body):
-        path = self.server.folder / self.path.partition("?")[0][1:]
+        path = self.server.folder / urlsplit(self.path).path[1:]
         if isinstance(fault, int) or not path.is_file():
             return self.send_error(fault or 404)
         data = path.read_bytes()

@@ -150,6 +150,22 @@ def test_new_token_needs_no_new_index(shards):
     assert server.fetches.total() == 1
 
 
+def test_signed_url_arrives_as_it_was_signed(shards):
+    target = "/shard-001.tar?credential=a%2Fb&signature=c%3D%7E"
+    with serving(shards) as server:
+        prepared(server.url + target)
+    assert server.last_target == target
+
+
+def test_proxy_of_the_environment_is_used(shards, monkeypatch):
+    with serving(shards) as origin, serving(shards) as proxy:
+        for name, value in {"http_proxy": proxy.url, "no_proxy": ""}.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setenv(name.upper(), value)
+        assert len(prepared(f"{origin.url}/shard-001.tar")[0].train) == 50
+    assert proxy.last_target == f"{origin.url}/shard-001.tar" and not origin.requests
+
+
 def test_failing_command_names_the_shard_and_not_the_token():
     with pytest.raises(RunError, match=r"a\.tar: the command ended with exit 1") as failure:
         prepared("pipe:false hunter2 a.tar")
