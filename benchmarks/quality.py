@@ -14,11 +14,12 @@ _PEER = Side("peer", "benchmarks.peer cifar100 objective.norm_pix=true optim.bas
 _SHORT = Side("short", "mae pretrain cifar100-fast data.holdout=0 run.log_every=10", 200)
 _SIDES = _PEER, _SHORT, _SHORT._replace(name="long", steps=500)
 _UNDONE = {
-    "muon": "optim.name=adamw optim.whitening=0 optim.base_lr=6e-3",
+    "muon-or-whitening": "optim.name=adamw optim.whitening=0 optim.base_lr=6e-3",
     "whitening": "optim.whitening=0",
     "summary": "objective.summary=0",
     "locality": "objective.decoder.locality=0",
-    "crossmae": "objective.name=mae objective.decoder.locality=0",
+    "crossmae-or-locality": "objective.name=mae objective.decoder.locality=0",
+    "partial-prediction": "objective.predict_ratio=null",
     "zero-head": "objective.decoder.zero_head=false",
     "temperature": "model.position_temperature=10000",
     "decay": "optim.weight_decay=0.05",
@@ -54,7 +55,7 @@ def accuracy(bench: Bench) -> None:
 
 
 def gains(bench: Bench) -> None:
-    """The short run with one change undone at a time."""
+    """The short run with each change undone, and with it any that depends on it."""
     sides = [Side(f"no-{name}", f"{_SHORT.command} {undoing}", _SHORT.steps) for name, undoing in _UNDONE.items()]
     _one_seed_each("Each change undone", bench, [_SHORT, *sides])
 

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 def pretrained(bench: Bench, side: Side, seed: int) -> Outcome:
-    folder = bench.scratch / f"{side.name}-{seed}"
+    folder = bench.scratch / f"{side.name}-{side.steps}-{seed}"
     seconds, scores = folder / "seconds", folder / "scores.json"
     if not seconds.exists():
         shutil.rmtree(folder, ignore_errors=True)

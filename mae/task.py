@@ -13,7 +13,7 @@ Whiteners = dict[Tensor, Callable[[Tensor], Tensor]]
 class Scored(Protocol):
     @property
     def metrics(self) -> Metrics:
-        """Each [batch]. Training lowers `loss` plus any `extra_loss`; a `weight`, 0 to 1, is what a sample counts."""
+        """Each [batch], `loss` among them. One named `weight`, from 0 to 1, says how much each sample counts."""
 
 
 class Task(nn.Module, ABC):
@@ -30,6 +30,11 @@ class Task(nn.Module, ABC):
     def parameter_groups(self, weight_decay: float) -> list[dict[str, Any]]:
         """For the optimizer. A group's `lr_scale`, if it has one, multiplies the learning rate."""
         return decay_groups(self, weight_decay)
+
+
+def total_loss(metrics: Metrics) -> Tensor:
+    """What training lowers. An `extra_loss` is logged apart, so that `loss` compares across recipes."""
+    return metrics["loss"] + metrics.get("extra_loss", 0)
 
 
 def decay_groups(module: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

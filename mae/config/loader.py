@@ -37,7 +37,8 @@ def read_settings(source: str, overrides: Sequence[str] = (), task: TaskName | N
     if task and settings.get("task", "pretrain" if task == "pretrain" else None) != task:
         require(task != "pretrain", f"{source} is for `mae {settings.get('task')}`, not for pretraining.")
         if "task" in settings:  # another task's file lends only what it says of the data and the encoder
-            settings, name = {key: value for key, value in settings.items() if re.match(_LENT, key)}, f"{name}-{task}"
+            lent = _LENT + r"|model\.pool" * (task == "probe")  # fine-tuning learns its own feature
+            settings, name = {key: value for key, value in settings.items() if re.match(lent, key)}, f"{name}-{task}"
         settings = _layered(_read_with_bases(PRESETS / f"{task}.yaml", ()), settings)
     settings = _layered(settings, parse_overrides(overrides))
     require(

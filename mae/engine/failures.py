@@ -16,7 +16,8 @@ def explaining_failures(micro_batch_size: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        message = str(error)
+        # A wait for a dead worker ends in a vaguer error than the one that caused it.
+        message = str(error.__cause__ if _LOST_WORKER.search(str(error.__cause__)) else error).strip()
         if "shared memory" in message and "out of resource" not in message:  # the latter is a GPU kernel's
             raise UserError("The loader ran out of shared memory. Enlarge /dev/shm, or lower data.workers.") from None
         if _NO_MEMORY.search(message):
@@ -25,7 +26,8 @@ def explaining_failures(micro_batch_size: int) -> Iterator[None]:
                 "train.activation_checkpointing=true. Neither changes the run."
             ) from None
         if _LOST_WORKER.search(message):
-            raise RunError(f"{message.strip().rstrip('.')}. If memory ran short, lower data.workers.") from None
+            hint = " If memory ran short, give the job more, or lower data.workers." * ("Killed" in message)
+            raise RunError(message + hint) from None
         if _LOST_RANK.search(message):  # every survivor's traceback would bury the cause
-            raise RunError("Another rank has failed or cannot be reached. Its own output may say why.") from None
+            raise RunError(f"Another rank has failed or cannot be reached: {message.splitlines()[-1]}") from None
         raise

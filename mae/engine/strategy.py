@@ -18,7 +18,7 @@ from mae.engine.optim import build_optimizer
 from mae.engine.precision import LossScale, autocast
 from mae.engine.runtime import Runtime
 from mae.errors import require
-from mae.task import Metrics, Task
+from mae.task import Metrics, Task, total_loss
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 _LOSS_SCALE = "loss_scale"
@@ -113,7 +113,7 @@ class Strategy(ABC):
         """The loss to take the gradient of, and the metrics' sums."""
         sums = batch.summed(model(**batch.inputs))
         # Ranks' gradients are averaged, so this makes every sample count for one part in the global batch.
-        loss = (sums["loss"] + sums.get("extra_loss", 0)) * (self.runtime.ranks.size / self.config.train.batch_size)
+        loss = total_loss(sums) * (self.runtime.ranks.size / self.config.train.batch_size)
         if self.loss_scale:
             loss = loss * self.loss_scale.value
         return loss, {name: total.detach() for name, total in sums.items()}

@@ -19,6 +19,11 @@ def adapt(model: nn.Module, config: Config, weights: Weights) -> list[str]:
         parts.add("decoder")
     elif config.task == old.task != "pretrain" and has_same_head:
         parts |= {name.partition(".")[0] for name in weights.tensors}
+    if config.task == "pretrain" and config.objective.summary:
+        if old.objective.summary and (config.data.predicted_bands, config.pool) == (old.data.predicted_bands, old.pool):
+            parts.add("summary")
+        else:
+            notes.append("The summary's head starts at zero.")
     tensors = {name: tensor for name, tensor in weights.tensors.items() if name.partition(".")[0] in parts}
 
     if config.grid != old.grid:

@@ -33,8 +33,8 @@ _FOR_USE = {
     "data.labels": None,
 }
 _USED = (
-    r"data\.(?!train|val|holdout|fraction|crop_scale|flip|turns|lanes|window$)|model\.(?!init)|objective\.|probe\."
-    r"|train\.(precision|micro_batch_size|activation_checkpointing)"
+    r"data\.(?!train|val|holdout|fraction|crop_scale|flip|turns|lanes|window$)|model\.(?!init)|probe\."
+    r"|objective\.(?!summary)|train\.(precision|micro_batch_size|activation_checkpointing)"
 )
 
 

@@ -14,7 +14,7 @@ from mae.models.masking import Mask, block_noise, random_mask
 from mae.models.patches import patchify, take, unpatchify
 from mae.models.pixels import patch_moments
 from mae.models.summary import SummaryHead
-from mae.task import Metrics
+from mae.task import Metrics, total_loss
 
 Decoder = SelfAttentionDecoder | CrossAttentionDecoder | LinearDecoder
 _DECODERS: dict[str, type[Decoder]] = {
@@ -64,7 +64,7 @@ class MaskedAutoencoder(Backbone):
             losses = self.summary.losses(self.encoder.pooled(latent, self.pool), *self.whole_targets(patches))
             metrics["extra_loss"] = self.summary_weight * losses
         weights = metrics.get("weight", torch.ones_like(metrics["loss"]))
-        loss = ((metrics["loss"] + metrics.get("extra_loss", 0)) * weights).sum() / weights.sum().clamp(min=1e-12)
+        loss = (total_loss(metrics) * weights).sum() / weights.sum().clamp(min=1e-12)
         return Output(loss, latent, prediction, mask, metrics)
 
     def patches(self, images: Tensor, valid: Tensor | None = None) -> Patches:

@@ -13,7 +13,7 @@ from mae.models.pixels import patch_moments
 
 _CELLS, _CELL_SIDE = 4, 8  # along each side of the image, once it is shrunk
 _DIRECTIONS = 8
-_LEAST_VALID = 0.95  # share of a cell, for it to count: the rim of a gap is no edge
+_LEAST_COVERAGE = 0.25  # of valid values behind each pixel of a cell, for the cell to count
 
 
 class SummaryHead(nn.Linear):
@@ -23,21 +23,23 @@ class SummaryHead(nn.Linear):
         nn.init.zeros_(self.bias)
 
     def losses(self, features: Tensor, images: Tensor, valid: Tensor | None) -> Tensor:
-        """[batch, width] and standardised images → [batch]."""
+        """[batch, width] and standardised images, zero at their nodata → [batch]."""
         target, counts = summarise(images, valid)
         return band_losses(self(features)[:, None], target, counts, 1, "squared")[:, 0]
 
 
 def summarise(images: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """[batch, 1, values]: each band's level in each cell, then each direction's strength. And which of them count."""
-    small = _shrunk(images)
-    levels, edges = _by_cell(small), _by_cell(_edges(small.mean(dim=1, keepdim=True)))
-    counts = edge_counts = None
-    if valid is not None:
+    small, counts, edge_counts = _shrunk(images), None, None
+    grey = small.mean(dim=1, keepdim=True)
+    if valid is not None:  # means of the valid values alone, so that the rim of a gap is no edge
         coverage = _shrunk(valid.float())
-        edge_counts = (_by_cell(coverage.mean(dim=1, keepdim=True)) > _LEAST_VALID).repeat(1, 1, _DIRECTIONS)
-        counts = torch.cat([_by_cell(coverage) > _LEAST_VALID, edge_counts], dim=2)
-        edges = edges * edge_counts
+        grey = grey / coverage.mean(dim=1, keepdim=True).clamp(min=1e-6)
+        small, is_gap = small / coverage.clamp(min=1e-6), coverage < _LEAST_COVERAGE
+        edge_counts = (_by_cell(is_gap.all(dim=1, keepdim=True).float()) == 0).repeat(1, 1, _DIRECTIONS)
+        counts = torch.cat([_by_cell(is_gap.float()) == 0, edge_counts], dim=2)
+    levels, edges = _by_cell(small), _by_cell(_edges(grey))
+    edges = edges if edge_counts is None else edges * edge_counts
     mean, std = patch_moments(edges, edge_counts)  # so that contrast and resolution do not set the loss's scale
     return torch.cat([levels, (edges - mean) / std], dim=2), counts
 

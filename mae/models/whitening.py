@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# Typical of photographs. They only shape the updates, so imagery that differs is learned all the same.
+# Typical of photographs. They only set the size of updates along each axis, so other imagery is learned all the same.
 _PIXEL_CORRELATION, _BAND_CORRELATION = 0.95, 0.9
 
 
@@ -24,5 +24,5 @@ class PatchWhitening:
 def _whitener(correlation: Tensor, strength: float) -> Tensor:
     variances, axes = torch.linalg.eigh(correlation)
     gains = variances ** (-strength / 2)
-    gains *= (variances * gains.square()).mean().rsqrt()  # the total variance stays
+    gains *= (variances * gains.square()).mean().rsqrt()  # the total variance stays, so the finest detail gains most
     return ((axes * gains) @ axes.T).float()

@@ -30,12 +30,22 @@ def test_a_slope_lights_its_own_direction_whatever_its_contrast(turn):
 
 def test_cells_with_nodata_count_for_nothing():
     torch.manual_seed(0)
-    images, valid, head = torch.randn(2, 3, 64, 64), torch.ones(2, 3, 64, 64, dtype=torch.bool), SummaryHead(8, 3)
-    valid[0, :, :, :10] = valid[1] = False
-    levels, edges = levels_and_edges(summarise(images, valid)[1], 3)
-    assert levels[0].all(dim=(0, 1)).tolist() == edges[0].all(dim=(0, 1)).tolist() == [False, True, True, True]
-    losses = [head.losses(torch.ones(2, 8), images.where(valid, fill), valid) for fill in (0, 50)]
-    assert torch.equal(*losses) and losses[0][0] > 0 and losses[0][1] == 0
+    valid = torch.ones(3, 13, 64, 64, dtype=torch.bool)
+    valid[0, :, :, :10] = valid[1, 4] = valid[2] = False
+    images = torch.randn(valid.shape) * valid
+    levels, edges = levels_and_edges(summarise(images, valid)[1], 13)
+    assert levels[0].all(dim=(0, 1)).tolist() == edges[0].any(dim=(0, 1)).tolist() == [False, True, True, True]
+    assert edges[1].all() and not levels[1, 4].any()
+    losses = SummaryHead(8, 13).losses(torch.ones(3, 8), images, valid)
+    assert ((losses[:2] > 0.3) & (losses[:2] < 0.5)).all() and losses[2] == 0  # 8 edges of unit variance in 21 values
+
+
+def test_a_dropped_scan_line_is_no_edge():
+    images, valid = 3 + torch.linspace(0, 2, 96).square().expand(1, 2, 96, 96), torch.ones(1, 2, 96, 96).bool()
+    valid[:, :, 40] = False
+    (values, counts), (whole, _) = summarise(images * valid, valid), summarise(images, None)
+    assert counts.all()
+    torch.testing.assert_close(values, whole, rtol=0, atol=0.01)
 
 
 def test_summary_is_learned_beside_the_loss_and_not_within_it(shards, unbroken, tmp_path):
@@ -43,3 +53,5 @@ def test_summary_is_learned_beside_the_loss_and_not_within_it(shards, unbroken, 
     extra = run.values("train/extra_loss")
     assert sum(extra[-4:]) < 0.97 * sum(extra[:4]) and not run.values("val/extra_loss")
     assert run.values("train/loss")[0] == unbroken.values("train/loss")[0]
+    further = Run(tmp_path / "on", shards, "objective.summary=2", f"model.init={run.folder}", "optim.base_lr=1e-12")
+    torch.testing.assert_close(further.one_step().tensors()["summary.weight"], run.tensors()["summary.weight"])
