@@ -12,7 +12,8 @@ from benchmarks.trials import Side, finetuned_top1, linear_top1, pretrained
 
 _PEER = Side("peer", "benchmarks.peer cifar100 objective.norm_pix=true optim.base_lr=8e-3 optim.cooldown=0.6", 7500)
 _SHORT = Side("short", "mae pretrain cifar100-fast data.holdout=0 run.log_every=10", 200)
-_SIDES = _PEER, _SHORT, _SHORT._replace(name="long", steps=500)
+_GENTLER_PEER = Side("gentler-peer", f"{_PEER.command} optim.base_lr=4e-3", _PEER.steps)
+_SIDES = _PEER, _GENTLER_PEER, _SHORT, _SHORT._replace(name="long", steps=625)
 _UNDONE = {
     "muon-or-whitening": "optim.name=adamw optim.whitening=0 optim.base_lr=6e-3",
     "whitening": "optim.whitening=0",

@@ -16,6 +16,6 @@ optim:
   cooldown: 0.6
 train:
   batch_size: 64
-  epochs: 5
+  epochs: 1
   compile: false  # on a short run it takes longer than it saves
 run: {log_every: 25, eval_every: 625}
