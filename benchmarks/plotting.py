@@ -9,11 +9,13 @@ from benchmarks.harness import logged
 from benchmarks.trials import Outcome, Side
 from mae.config.loader import load_config
 
+_COLOURS = "darkgray", "dimgray", "tab:orange", "tab:blue"
+
 
 def plot(runs: dict[Side, list[Outcome]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    for (side, outcomes), colour in zip(runs.items(), ("tab:gray", "tab:orange", "tab:blue"), strict=False):
+    for (side, outcomes), colour in zip(runs.items(), _COLOURS, strict=True):
         for folder, seconds, loss in outcomes:
             # Rows are equally many images apart. All time outside the steps is drawn before the first.
             spans = 1 / np.array(logged(folder, "perf/images_per_s"))
@@ -21,8 +23,7 @@ def plot(runs: dict[Side, list[Outcome]], path: Path) -> None:
             ends = spans.cumsum() * steps[0] * _batch_size(folder)
             axes.plot(ends + seconds - ends[-1], logged(folder, "train/loss"), color=colour, linewidth=0.8, alpha=0.7)
             axes.plot(seconds, loss, "o", color=colour, markeredgecolor="black", zorder=3)
-        name = "Hugging Face ViTMAE" if side.name == "peer" else "mae, cifar100-fast"
-        axes.plot([], [], color=colour, label=f"{name}, {side.steps:,} steps")
+        axes.plot([], [], color=colour, label=side.label)
     axes.set(xlabel="Seconds, start-up included", ylabel="Training loss (lines), held-out loss (dots)", xlim=(0, None))
     axes.set_ylim(None, 0.7)
     axes.legend(frameon=False)

@@ -10,9 +10,10 @@ from benchmarks.plotting import plot
 from benchmarks.tiles import tiles_of_photos
 from benchmarks.trials import Side, finetuned_top1, linear_top1, pretrained
 
-_PEER = Side("peer", "benchmarks.peer cifar100 objective.norm_pix=true optim.base_lr=8e-3 optim.cooldown=0.6", 7500)
+_VITMAE = "benchmarks.peer cifar100 objective.norm_pix=true optim.cooldown=0.6"
+_PEER = Side("peer", f"{_VITMAE} optim.base_lr=8e-3", 7500, "ViTMAE at 1e-3")
+_GENTLER_PEER = Side("gentler-peer", f"{_VITMAE} optim.base_lr=4e-3", 7500, "ViTMAE at 5e-4")
 _SHORT = Side("short", "mae pretrain cifar100-fast data.holdout=0 run.log_every=10", 200)
-_GENTLER_PEER = Side("gentler-peer", f"{_PEER.command} optim.base_lr=4e-3", _PEER.steps)
 _SIDES = _PEER, _GENTLER_PEER, _SHORT, _SHORT._replace(name="long", steps=625)
 _UNDONE = {
     "muon-or-whitening": "optim.name=adamw optim.whitening=0 optim.base_lr=6e-3",
@@ -33,7 +34,7 @@ def quality(bench: Bench) -> None:
     seconds = {side: mean(run.seconds for run in runs[side]) for side in _SIDES}
     rows = [
         (
-            f"{side.name}, {side.steps:,} steps",
+            side.label,
             ", ".join(f"{run.loss:.4f}" for run in runs[side]),
             ", ".join(f"{run.seconds:.0f}" for run in runs[side]),
             seconds[_PEER] / seconds[side],
@@ -51,7 +52,7 @@ def accuracy(bench: Bench) -> None:
         scores = [100 * top1(bench, pretrained(bench, side, seed).folder) for seed in range(bench.seeds)]
         return f"{mean(scores):.1f} ({', '.join(f'{score:.1f}' for score in scores)})"
 
-    rows = [(side.name, cell(side, linear_top1), cell(side, finetuned_top1)) for side in _SIDES]
+    rows = [(side.label, cell(side, linear_top1), cell(side, finetuned_top1)) for side in _SIDES]
     table("Top-1 in percent: the mean, and each seed", ["", "Linear", "Fine-tuned"], rows)
 
 

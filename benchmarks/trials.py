@@ -27,6 +27,11 @@ class Side(NamedTuple):
     name: str
     command: str
     steps: int
+    title: str = "mae, cifar100-fast"
+
+    @property
+    def label(self) -> str:
+        return f"{self.title}, {self.steps:,} steps"
 
 
 class Outcome(NamedTuple):
