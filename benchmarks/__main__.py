@@ -12,12 +12,12 @@ from benchmarks.downstream import downstream
 from benchmarks.harness import ON_GPU, SHARED_DATA, Bench
 from benchmarks.imagery import files, windows
 from benchmarks.overhead import overhead
-from benchmarks.quality import accuracy, elsewhere, gains, quality
+from benchmarks.quality import accuracy, elsewhere, gains, quality, rates
 from benchmarks.resuming import resume
 from benchmarks.throughput import throughput
 from mae.data.workers import cores_per_rank
 
-_HEADLINE = (quality, accuracy, gains, elsewhere, decoding, throughput)
+_HEADLINE = (quality, accuracy, rates, gains, elsewhere, decoding, throughput)
 _OTHERS = (commands, overhead, resume, save, billion, files, windows, downstream)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in _HEADLINE + _OTHERS}
 

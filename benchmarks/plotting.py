@@ -9,7 +9,7 @@ from benchmarks.harness import logged
 from benchmarks.trials import Outcome, Side
 from mae.config.loader import load_config
 
-_COLOURS = "darkgray", "dimgray", "tab:orange", "tab:blue"
+_COLOURS = "dimgray", "tab:orange", "tab:blue"
 
 
 def plot(runs: dict[Side, list[Outcome]], path: Path) -> None:

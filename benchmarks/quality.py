@@ -11,10 +11,13 @@ from benchmarks.tiles import tiles_of_photos
 from benchmarks.trials import Side, finetuned_top1, linear_top1, pretrained
 
 _VITMAE = "benchmarks.peer cifar100 objective.norm_pix=true optim.cooldown=0.6"
-_PEER = Side("peer", f"{_VITMAE} optim.base_lr=8e-3", 7500, "ViTMAE at 1e-3")
-_GENTLER_PEER = Side("gentler-peer", f"{_VITMAE} optim.base_lr=4e-3", 7500, "ViTMAE at 5e-4")
+_PEERS = {
+    rate: Side(f"peer-at-{rate}", f"{_VITMAE} optim.base_lr={rate * 256 / 32}", 7500, "ViTMAE")
+    for rate in (2.5e-4, 5e-4, 1e-3)
+}
+_PEER = _PEERS[5e-4]  # the best of `rates`
 _SHORT = Side("short", "mae pretrain cifar100-fast data.holdout=0 run.log_every=10", 200)
-_SIDES = _PEER, _GENTLER_PEER, _SHORT, _SHORT._replace(name="long", steps=625)
+_SIDES = _PEER, _SHORT, _SHORT._replace(name="long", steps=625)
 _UNDONE = {
     "muon-or-whitening": "optim.name=adamw optim.whitening=0 optim.base_lr=6e-3",
     "whitening": "optim.whitening=0",
@@ -56,6 +59,10 @@ def accuracy(bench: Bench) -> None:
     table("Top-1 in percent: the mean, and each seed", ["", "Linear", "Fine-tuned"], rows)
 
 
+def rates(bench: Bench) -> None:
+    _one_seed_each("The peer at each learning rate", bench, list(_PEERS.values()))
+
+
 def gains(bench: Bench) -> None:
     """The short run with each change undone, and with it any that depends on it."""
     sides = [Side(f"no-{name}", f"{_SHORT.command} {undoing}", _SHORT.steps) for name, undoing in _UNDONE.items()]
@@ -66,7 +73,8 @@ def elsewhere(bench: Bench) -> None:
     """The same settings on work that they were not chosen on."""
     deeper = replace(bench, scratch=bench.scratch / "deeper", overrides=["model.depth=4", *bench.overrides])
     photos = replace(bench, scratch=bench.scratch / "photos", labelled=tiles_of_photos(bench))
-    sides = [side._replace(steps=side.steps // 3) for side in (_PEER, _SHORT)]
+    # A shorter run of the peer does best at a higher rate.
+    sides = [side._replace(steps=side.steps // 3) for side in (_PEERS[1e-3], _SHORT)]
     _one_seed_each("An encoder of four blocks", deeper, sides)
     _one_seed_each("Tiles of photographs", photos, sides, has_labels=False)
 

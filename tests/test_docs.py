@@ -38,7 +38,8 @@ def examples(tmp_path_factory):
         (home / name).write_bytes(encoded(picture(0), "JPEG"))
     values = np.random.default_rng(0).integers(1, 4000, (4, 100, 100), np.uint16)
     write_geotiff(home / "scenes/a.tif", values, names=["B02", "B03", "B04", "B08"])
-    cli.run_training("vit-b", [*SMALL, *SHORT, f"data.train={home}/photos", f"run.dir={home}/runs/vit-b"], None)
+    places = f"data.train={home}/photos", f"run.dir={home}/runs/vit-b-fast"
+    cli.run_training("vit-b-fast", [*SMALL, *SHORT, *places], None)
     return home
 
 
