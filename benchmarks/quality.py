@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
 from benchmarks.harness import Bench, table
 from benchmarks.plotting import plot
 from benchmarks.tiles import tiles_of_photos
-from benchmarks.trials import Side, finetuned_top1, linear_top1, pretrained
+from benchmarks.trials import Side, finetuned_top1, linear_top1, pretrained, probed
 
 _VITMAE = "benchmarks.peer cifar100 objective.norm_pix=true optim.cooldown=0.6"
 _PEERS = {
@@ -17,7 +18,14 @@ _PEERS = {
 }
 _PEER = _PEERS[5e-4]  # the best of `rates`
 _SHORT = Side("short", "mae pretrain cifar100-fast data.holdout=0 run.log_every=10", 200)
-_SIDES = _PEER, _SHORT, _SHORT._replace(name="long", steps=625)
+_SIDES = _PEER, _SHORT, _SHORT._replace(steps=400)
+_ACCURACIES: dict[str, Callable[[Bench, Path], float]] = {
+    "Linear, 10,000 labels": linear_top1,
+    "Linear": partial(probed, metric="val/top1"),
+    "Attentive": partial(probed, metric="val/attentive_top1"),
+    "k-NN": partial(probed, metric="val/knn_top1"),
+    "Fine-tuned": finetuned_top1,
+}
 _UNDONE = {
     "muon-or-whitening": "optim.name=adamw optim.whitening=0 optim.base_lr=6e-3",
     "whitening": "optim.whitening=0",
@@ -55,8 +63,8 @@ def accuracy(bench: Bench) -> None:
         scores = [100 * top1(bench, pretrained(bench, side, seed).folder) for seed in range(bench.seeds)]
         return f"{mean(scores):.1f} ({', '.join(f'{score:.1f}' for score in scores)})"
 
-    rows = [(side.label, cell(side, linear_top1), cell(side, finetuned_top1)) for side in _SIDES]
-    table("Top-1 in percent: the mean, and each seed", ["", "Linear", "Fine-tuned"], rows)
+    rows = [(side.label, *(cell(side, top1) for top1 in _ACCURACIES.values())) for side in _SIDES]
+    table("Top-1 in percent: the mean, and each seed", ["", *_ACCURACIES], rows)
 
 
 def rates(bench: Bench) -> None:

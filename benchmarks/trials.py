@@ -19,6 +19,8 @@ from mae.interop.weights import IMAGENET_MEAN, IMAGENET_STD
 _WORKERS = f"data.workers={8 if ON_GPU else 0}"  # on a CPU, each side has one core
 _COMMON = [f"train.precision={best_precision(DEVICE)}", "train.compile=false", "wandb.mode=disabled", _WORKERS]
 _STATISTICS = [f"data.mean={list(IMAGENET_MEAN)}", f"data.std={list(IMAGENET_STD)}"]  # the target depends on them
+_PROBE = """mae probe probe model.pool=mean data.crop_scale=[1,1] data.flip=false data.eval_crop=1 train.batch_size=256
+    train.epochs=3 optim.base_lr=1 probe.rates=[10] run.eval_every=0"""
 _FINETUNE = """mae finetune finetune data.fraction=0.1 data.crop_scale=[0.6,1] data.eval_crop=1 train.batch_size=64
     train.epochs=4 optim.base_lr=8e-3 finetune.mixup=0 finetune.cutmix=0 finetune.rand_augment=null"""
 
@@ -66,12 +68,21 @@ def linear_top1(bench: Bench, weights: Path) -> float:
     return float(score.read_text())
 
 
+def probed(bench: Bench, weights: Path, metric: str) -> float:
+    """`mae probe`'s, on every label."""
+    return logged(_classified(bench, weights, _PROBE, "probed"), metric)[-1]
+
+
 def finetuned_top1(bench: Bench, weights: Path) -> float:
-    folder = weights.with_name(f"{weights.name}-finetuned")
+    return logged(_classified(bench, weights, _FINETUNE, "finetuned"), "val/top1")[-1]
+
+
+def _classified(bench: Bench, weights: Path, command: str, suffix: str) -> Path:
+    folder = weights.with_name(f"{weights.name}-{suffix}")
     if not (folder / "FINISHED").exists():
         data = f"data.train={bench.labelled}/train-*", f"data.val={bench.labelled}/test-*"
-        _python(*_FINETUNE.split(), *_COMMON, *data, f"model.init={weights}", f"run.dir={folder}")
-    return logged(folder, "val/top1")[-1]
+        _python(*command.split(), *_COMMON, *data, f"model.init={weights}", f"run.dir={folder}")
+    return folder
 
 
 def _python(*arguments: object, **variables: str) -> str:
